@@ -1,0 +1,46 @@
+"""Seamless whole-slide virtual staining. The names below load on first use, so importing this is quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from virtstain.errors import VirtstainError as VirtstainError
+    from virtstain.geometry import Box as Box
+    from virtstain.inference.inputs import save_mask as save_mask
+    from virtstain.inference.options import InferOptions as InferOptions
+    from virtstain.inference.options import InferResult as InferResult
+    from virtstain.inference.run import infer as infer
+    from virtstain.modelstore.importing import ModelFacts as ModelFacts
+    from virtstain.modelstore.importing import import_model as import_model
+    from virtstain.modelstore.model import load_model as load_model
+    from virtstain.slides.samples.specimen import Specimen as Specimen
+    from virtstain.slides.samples.write import write_sample as write_sample
+    from virtstain.slides.slide import open_slide as open_slide
+
+_HOMES = {
+    "VirtstainError": "errors",
+    "Box": "geometry",
+    "save_mask": "inference.inputs",
+    "InferOptions": "inference.options",
+    "InferResult": "inference.options",
+    "infer": "inference.run",
+    "ModelFacts": "modelstore.importing",
+    "import_model": "modelstore.importing",
+    "load_model": "modelstore.model",
+    "Specimen": "slides.samples.specimen",
+    "write_sample": "slides.samples.write",
+    "open_slide": "slides.slide",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'virtstain' has no attribute {name!r}")
+    return getattr(import_module(f"virtstain.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from virtstain.cli.app import main
+
+main()

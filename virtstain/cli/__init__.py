@@ -1,0 +1,1 @@
+"""The command line. Modules here import the heavy libraries only inside commands."""

@@ -1,0 +1,41 @@
+"""The `virtstain` command."""
+
+from typing import Annotated
+
+import typer
+
+from virtstain import __version__
+from virtstain.cli import infer, info, mask, models, sample
+
+app = typer.Typer(
+    help="Seamless whole-slide virtual staining. For research only: every output is synthetic.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command()(infer.infer)
+app.command()(info.info)
+app.command()(mask.mask)
+app.command()(sample.sample)
+app.add_typer(models.app, name="models")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"virtstain {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="virtstain")

@@ -1,0 +1,83 @@
+"""What every command shares: common options, messages, and exit statuses."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from virtstain.errors import UsageError, VirtstainError
+
+FAILED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show tracebacks and libraries' warnings.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the output, once the new one is whole.")
+]
+SlideMpp = Annotated[
+    float | None,
+    typer.Option(metavar="X", help="Microns per level-0 pixel; overrides what the slide records."),
+]
+ModelName = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|DIR", help="A built-in model or a model's folder.", show_default="he-ck7"),
+]
+
+messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def say(text: str, style: str | None = None) -> None:
+    messages.print(_printable(text), style=style, soft_wrap=True)
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    print(json.dumps(document, default=str))
+
+
+def print_table(rows: list[list[object]], header: tuple[str, ...] = ()) -> None:
+    table = Table(box=None, show_header=bool(header), pad_edge=False)
+    for name in header or ("",) * len(rows[0]):
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_printable(str(value))) for value in row))
+    Console().print(table)
+
+
+@contextmanager
+def reporting(verbose: bool, interrupted: str = "Interrupted.") -> Iterator[None]:
+    """Turn whatever ends a command into a short message and its exit status."""
+    if not verbose:
+        logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    try:
+        yield
+    except KeyboardInterrupt:
+        say(interrupted, "yellow")
+        raise typer.Exit(INTERRUPTED) from None
+    except Exception as error:
+        if verbose:
+            messages.print_exception()
+        if isinstance(error, VirtstainError | OSError):
+            say(f"Error: {error}", "red")
+        else:
+            say(f"Error: {type(error).__name__}: {error}\nThis is unexpected; --verbose shows where.", "red")
+        raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED) from None
+
+
+def whole_numbers(text: str, count: int) -> list[int] | None:
+    """Numbers as people type them, between commas, semicolons, spaces or an x; None if `text` is not that."""
+    parts = re.split(r"\s*[,;xX\u00d7]\s*|\s+", text.strip(" ()[]"))
+    matches = [re.fullmatch(r"([+-]?\d{1,12})(?:\.0*)?", part) for part in parts]
+    numbers = [int(match[1]) for match in matches if match]
+    return numbers if len(numbers) == len(parts) == count else None
+
+
+def _printable(text: str) -> str:
+    """File names can hold terminal controls, and bytes that are no text."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)

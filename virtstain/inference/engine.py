@@ -1,0 +1,95 @@
+"""Reading, the network and writing, overlapped. Memory is bounded by the cores, whatever the slide's size."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from virtstain.geometry import Box
+from virtstain.inference.stainers import Stainer, Window
+from virtstain.inference.transfer import Arriving
+from virtstain.nets.devices import running_on
+from virtstain.slides.mask import TissueMask
+from virtstain.slides.readers.base import Pixels
+from virtstain.slides.writers.container import TILE, Canvas
+from virtstain.slides.writers.pyramid import BLOCK, EncodedBlock, Pyramid
+from virtstain.threads import Behind, ahead
+
+_SWATHE = 16 * BLOCK
+"""Blocks run down columns this wide, so that what neighbours share is still at hand on any slide."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One block, and the cores that cover its tissue, in pixels of the view."""
+
+    block: Box
+    cores: list[Box]
+
+    @property
+    def pixels(self) -> int:
+        return sum(core.clip(self.block).area for core in self.cores)
+
+
+Stained = tuple[Task, list[tuple[Box, Arriving]]]
+
+
+class Engine:
+    """Stains `area` of the stainer's view onto a canvas of the same size."""
+
+    def __init__(self, stainer: Stainer, area: Box, mask: TissueMask | None, canvas: Canvas) -> None:
+        self._stainer, self._area, self._mask, self._canvas = stainer, area, mask, canvas
+        tasks = (
+            Task(block, stainer.plan(block, mask.reach(block) if mask else None)) for block in self._blocks()
+        )
+        self.tasks = [task for task in tasks if task.cores]
+
+    def remaining(self, pyramid: Pyramid) -> list[Task]:
+        return [task for task in self.tasks if not pyramid.has(self._on_canvas(task.block))]
+
+    def run(self, tasks: list[Task], pyramid: Pyramid, advance: Callable[[int], None]) -> None:
+        """`advance` is told of output pixels as they leave the network."""
+
+        def encode(stained: Stained) -> EncodedBlock:
+            return pyramid.encode(self._on_canvas(stained[0].block), self._compose(*stained))
+
+        def read(task: Task) -> list[Window]:
+            return [self._stainer.read(core) for core in task.cores]
+
+        with (
+            ahead(read, tasks) as blocks,
+            Behind(encode, pyramid.commit) as writer,
+            running_on(self._stainer.target),
+        ):
+            for task, windows in zip(tasks, blocks, strict=True):
+                results: list[tuple[Box, Arriving]] = []
+                for window in windows:
+                    results += self._stainer.run(window)
+                    advance(window.core.clip(task.block).area)
+                writer.put((task, results))
+
+    def _blocks(self) -> Iterator[Box]:
+        for x in range(self._area.x, self._area.right, _SWATHE):
+            yield from Box(x, self._area.y, _SWATHE, self._area.height).clip(self._area).split(BLOCK)
+
+    def _on_canvas(self, block: Box) -> Box:
+        return block.shift(-self._area.x, -self._area.y)
+
+    def _compose(self, task: Task, results: list[tuple[Box, Arriving]]) -> Pixels:
+        """Put a block's windows together, and fade them into glass by the mask."""
+        block = task.block
+        if [box for box, _ in results] == [block]:
+            pixels = results[0][1].wait()
+        else:
+            pixels = self._canvas.blank(block)
+            for box, arriving in results:
+                if (part := box.clip(block)).area:
+                    pixels[part.within(block)] = arriving.wait()[part.within(box)]
+        if self._mask is not None:
+            for tile in block.split(TILE):
+                if (weights := self._mask.weights(tile)) is not None:
+                    share = weights / np.float32(255)
+                    place = tile.within(block)
+                    pixels[place] = cv2.blendLinear(pixels[place], self._canvas.blank(tile), share, 1 - share)
+        return pixels

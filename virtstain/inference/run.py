@@ -1,0 +1,186 @@
+"""One slide, from its file to a closed pyramid."""
+
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from virtstain import __version__
+from virtstain.files import StrPath, digest, protect, write_whole
+from virtstain.geometry import Box
+from virtstain.inference.engine import Engine
+from virtstain.inference.inputs import area_to_stain, files_named, mask_to_stain, view_to_stain
+from virtstain.inference.options import InferOptions, InferResult, OnProgress, Progress, Statistics
+from virtstain.inference.stainers import Stainer, make_stainer
+from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE
+from virtstain.modelstore.model import Model, load_model
+from virtstain.nets.devices import choose_target, precision_of
+from virtstain.pictures import preview
+from virtstain.slides.mask import TissueMask
+from virtstain.slides.provenance import ModelUsed, Origin, Provenance
+from virtstain.slides.slide import Slide, open_slide
+from virtstain.slides.view import SNAP, View
+from virtstain.slides.writers.container import Canvas
+from virtstain.slides.writers.formats import output_for
+from virtstain.slides.writers.output import Output
+
+
+def infer(
+    slide: StrPath,
+    out: StrPath,
+    options: InferOptions | None = None,
+    *,
+    model: Model | StrPath | None = None,
+    progress: OnProgress | None = None,
+) -> InferResult:
+    """Stain `slide` into `out`: a file, whose suffix picks the format, or a folder.
+
+    After a failure or a kill, the same call goes on where the last one stopped.
+    """
+    started, options = time.perf_counter(), options or InferOptions()
+    with open_slide(slide, options.slide_mpp) as source:
+        loaded = model if isinstance(model, Model) else load_model(model)
+        view = view_to_stain(source, loaded.card.mpp)
+        area = area_to_stain(source, view, options.region)
+        inputs = [
+            *source.parts,
+            *files_named(options),
+            loaded.folder / CARD_FILE,
+            loaded.folder / WEIGHTS_FILE,
+        ]
+        path = output_for(Path(out), source.path, options.format)
+        output = Output(path, options.compression, options.overwrite, inputs)
+        stainer = make_stainer(loaded, choose_target(options.device, options.precision), options)
+        result = _Run(source, view, area, stainer, output, options, progress or (lambda _: None)).execute()
+    return replace(result, seconds=time.perf_counter() - started)
+
+
+@dataclass
+class _Run:
+    slide: Slide
+    view: View
+    area: Box
+    stainer: Stainer
+    output: Output
+    options: InferOptions
+    progress: OnProgress
+
+    def execute(self) -> InferResult:
+        if self.output.already_holds(self.canvas.provenance.job):
+            return replace(self.result, status="up-to-date", preview=None)
+        if self.result.preview is not None:
+            protect(self.result.preview, self.output.inputs)
+        with self.output.open(self.canvas, self._write_preview) as pyramid:
+            self.progress(Progress("mask"))
+            self.stainer.begin(self.slide, self.view)
+            engine = Engine(self.stainer, self.area, self.mask, self.canvas)
+            tasks = engine.remaining(pyramid)
+            total, new = (sum(task.pixels for task in group) for group in (engine.tasks, tasks))
+            done = total - new
+
+            def advance(pixels: int) -> None:
+                nonlocal done
+                done += pixels
+                self.progress(Progress("stain", done, total))
+
+            advance(0)
+            engine.run(tasks, pyramid, advance)
+            self.progress(Progress("finish", total, total))
+        if not total:
+            return replace(self.result, status="no-tissue")
+        return replace(self.result, stained_pixels=new, resumed_pixels=total - new)
+
+    @cached_property
+    def mask(self) -> TissueMask | None:
+        return mask_to_stain(self.slide, self.view, self.area, self.options.mask)
+
+    @cached_property
+    def canvas(self) -> Canvas:
+        card, slide, scale, options = self.stainer.model.card, self.slide, self.view.downsample, self.options
+        source = Origin(
+            fingerprint=slide.fingerprint,
+            width=slide.width,
+            height=slide.height,
+            mpp=slide.require_mpp(),
+            x=self.area.x * scale,
+            y=self.area.y * scale,
+            downsample=scale,
+        )
+        given_mask = None if isinstance(options.mask, bool) else self.mask
+        settings: dict[str, str | int | float | None] = {
+            "statistics": self.stainer.statistics.value,
+            "precision": precision_of(self.stainer.target),
+            "tile_size": options.tile_size,
+            "overlap": options.overlap,
+            "mask": f"file {given_mask.digest}" if given_mask else "found" if options.mask else "none",
+            "encoding": self.output.encoding,
+        }
+        record = Provenance(
+            kind="virtual-stain",
+            name=f"SYNTHETIC {card.target_stain} by {card.name}. {card.caveat}. Not for diagnosis.",
+            mpp=self.view.mpp,
+            job=digest(__version__, source, slide.change_stamp, self.area, card, settings),
+            source=source,
+            model=ModelUsed(
+                name=card.name,
+                weights_sha256=card.weights_sha256,
+                target_stain=card.target_stain,
+                chromogens=card.chromogens,
+                caveat=card.caveat,
+                training_slides=card.training_data.slides,
+            ),
+            settings=settings,
+        )
+        return Canvas(self.area.width, self.area.height, card.glass_rgb, record)
+
+    @cached_property
+    def result(self) -> InferResult:
+        """What is known before any work."""
+        card, path = self.stainer.model.card, self.output.path
+        return InferResult(
+            status="done",
+            output=path,
+            preview=path.with_name(f"{path.name}.preview.png") if self.options.preview else None,
+            width=self.area.width,
+            height=self.area.height,
+            mpp=self.view.mpp,
+            model=card.name,
+            caveat=card.caveat,
+            statistics=self.stainer.statistics.value,
+            device=str(self.stainer.target.device),
+            precision=precision_of(self.stainer.target),
+            stained_pixels=0,
+            resumed_pixels=0,
+            seconds=0,
+            warnings=self._warnings(),
+        )
+
+    def _warnings(self) -> tuple[str, ...]:
+        card, statistics, made = self.stainer.model.card, self.stainer.statistics, self.slide.provenance
+        cases = {
+            "--statistics tile leaves seams between windows.": statistics == Statistics.TILE,
+            f"{card.name} was trained with stored statistics, and may be wrong without them.": (
+                card.statistics == "model" and statistics != Statistics.MODEL
+            ),
+            f"The slide's pixels are coarser than the model's {card.mpp:g} µm, and were enlarged.": (
+                self.view.downsample < 1 - SNAP / 2
+            ),
+            "The input is itself a virtual stain.": made is not None and made.kind == "virtual-stain",
+        }
+        return tuple(message for message, applies in cases.items() if applies)
+
+    def _write_preview(self, finished: Path) -> None:
+        if self.result.preview is None:
+            return
+        with open_slide(finished) as stained:
+            result = stained.picture(stained.bounds, preview.SIDE)
+        if self.options.region is None:
+            source = self.slide.thumbnail
+        else:
+            source = self.slide.picture(self.view.to_base(self.area), preview.SIDE)
+        cells = np.ones((1, 1), np.uint8) if self.mask is None else self.mask.tissue(self.area)
+        write_whole(
+            self.result.preview, preview.draw_preview(source, cells, result, self.canvas.provenance.name)
+        )

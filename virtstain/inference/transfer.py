@@ -1,0 +1,69 @@
+"""Moving 8-bit pixels to and from the device without making it wait."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from virtstain.errors import DeviceError
+from virtstain.nets.pixels import to_pixels
+from virtstain.slides.readers.base import Pixels
+
+
+@dataclass(frozen=True)
+class Arriving:
+    """A window's result, perhaps still on its way."""
+
+    pixels: Tensor
+    checksum: Tensor
+    arrived: torch.cuda.Event | None
+
+    def wait(self) -> Pixels:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        if not self.checksum.isfinite():
+            raise DeviceError("The network's output is not finite: it overflowed. Pass --precision fp32.")
+        return self.pixels.numpy()
+
+
+class Transfer:
+    """On CUDA, copies run from pinned memory on streams of their own, beside the arithmetic."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._cuda = device, device.type == "cuda"
+        if self._cuda:
+            self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+    def stage(self, pixels: Pixels) -> Tensor:
+        """Make pixels ready to be sent. For reader threads."""
+        if not self._cuda:
+            return torch.from_numpy(pixels)
+        with torch.cuda.device(self._device):
+            pinned = torch.empty(pixels.shape, dtype=torch.uint8, pin_memory=True)
+        pinned.numpy()[:] = pixels  # torch's own copy would start a team of threads in every reader
+        return pinned
+
+    def send(self, staged: Tensor) -> Tensor:
+        if not self._cuda:
+            return staged.to(self._device)
+        compute = torch.cuda.current_stream(self._device)
+        with torch.cuda.stream(self._up):
+            pixels = staged.to(self._device, non_blocking=True)
+        compute.wait_stream(self._up)
+        pixels.record_stream(compute)
+        return pixels
+
+    def fetch(self, head: Tensor) -> Arriving:
+        """Turn the head's output for one window into pixels, and start bringing them back."""
+        values = head.float()
+        results = to_pixels(values.tanh())[0].contiguous(), values.sum()
+        if not self._cuda:
+            return Arriving(results[0].cpu(), results[1].cpu(), None)
+        self._down.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._down):
+            pixels, checksum = (result.to("cpu", non_blocking=True) for result in results)
+        for result in results:
+            result.record_stream(self._down)
+        arrived = torch.cuda.Event(blocking=True)  # the waiting thread sleeps, leaving its core to JPEG
+        arrived.record(self._down)
+        return Arriving(pixels, checksum, arrived)

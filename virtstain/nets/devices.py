@@ -1,0 +1,68 @@
+"""Choosing a device and a precision."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from virtstain.errors import DeviceError, UsageError
+from virtstain.nets.kernels import Target
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def choose_target(device: str | None = None, precision: str | None = None) -> Target:
+    """By default: CUDA in fp16; else Apple's GPU in fp32; else the CPU, in bf16 if it has that natively."""
+    chosen = _device(device)
+    if precision is None:
+        native_bf16 = chosen.type == "cpu" and cpu_has_bf16()
+        precision = "fp16" if chosen.type == "cuda" else "bf16" if native_bf16 else "fp32"
+    if precision not in DTYPES:
+        raise UsageError(f"--precision {precision} is unknown. Use {', '.join(DTYPES)}.")
+    return Target(chosen, DTYPES[precision])
+
+
+def precision_of(target: Target) -> str:
+    return next(name for name, dtype in DTYPES.items() if dtype == target.dtype)
+
+
+def cpu_has_bf16() -> bool:
+    # oneDNN's own test also passes for plain AVX-512, where bf16 is emulated and slower than fp32.
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "unable to find an engine")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        sign in str(error) for sign in signs
+    )
+
+
+@contextmanager
+def running_on(target: Target) -> Iterator[None]:
+    """Inference settings for this thread. TF32 is off, so that fp32 means fp32."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode())
+        if target.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(target.device))
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False))
+        yield
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None or name.lower() == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(name.lower())
+    except RuntimeError:
+        raise UsageError(f"--device {name} is unknown. Use cpu, cuda, cuda:N or mps.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    backend = getattr(torch, device.type, None)
+    count = backend.device_count() if backend is not None and hasattr(backend, "device_count") else 0
+    if (device.index or 0) >= count:
+        raise DeviceError(
+            f"--device {name} is missing: torch {torch.__version__} sees {count} {device.type} devices. "
+            "Use --device cpu, or check the driver and the torch build."
+        )
+    return torch.device(device.type, device.index or 0)

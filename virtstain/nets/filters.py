@@ -1,0 +1,69 @@
+"""Rewriting a convolution for another layout without changing what it computes.
+
+A tensor *grouped by g* holds each g x g square of pixels as one pixel with g² times the channels, ordered
+row in the square, column in the square, channel. Grouping turns a transposed convolution into a plain one,
+and gives layers with three channels enough work to fill a matrix unit.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from virtstain.nets.generator import BLUR_UP, blur_kernel
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Along each axis, out[o] = bias + sum over t of weight[t] * in[(o * stride + first + t) / up].
+
+    Terms whose index is not whole are left out. There is no padding.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    first: int
+    stride: int = 1
+    up: int = 1
+
+    @classmethod
+    def of(cls, conv: nn.Module) -> Filter:
+        assert isinstance(conv, nn.Conv2d | nn.ConvTranspose2d)
+        assert conv.bias is not None
+        weight, bias = conv.weight.detach(), conv.bias.detach()
+        first = -(weight.shape[-1] // 2)
+        if isinstance(conv, nn.ConvTranspose2d):
+            return cls(weight.transpose(0, 1).flip(2, 3), bias, first, up=conv.stride[0])
+        return cls(weight, bias, first, stride=conv.stride[0])
+
+    @property
+    def size(self) -> int:
+        return self.weight.shape[-1]
+
+    def after_blur_up(self) -> Filter:
+        """One filter that does the anti-aliased doubling and then this convolution."""
+        kernel = blur_kernel(BLUR_UP, 1, self.weight)
+        weight = F.conv_transpose2d(self.weight.flatten(0, 1)[:, None], kernel)
+        return Filter(weight[:, 0].unflatten(0, self.weight.shape[:2]), self.bias, self.first - 2, up=2)
+
+    def then_affine(self, scale: Tensor, shift: Tensor) -> Filter:
+        """The filter followed by `scale * out + shift` on each channel."""
+        return replace(self, weight=self.weight * scale[:, None, None, None], bias=self.bias * scale + shift)
+
+    def regrouped(self, inputs: int, outputs: int) -> Filter:
+        """The same map, from a tensor grouped by `inputs` to one grouped by `outputs`, with `up` 1."""
+        stride, remainder = divmod(outputs * self.stride, inputs * self.up)
+        assert remainder == 0, "an output group must advance by whole input groups"
+        groups = torch.arange(-self.size, self.size + stride)
+        position = (groups * inputs + torch.arange(inputs)[:, None]) * self.up
+        # taps[place in the output group, place in the input group, which input group]
+        taps = position - torch.arange(outputs)[:, None, None] * self.stride - self.first
+        exists = (taps >= 0) & (taps < self.size)
+        used = exists.flatten(0, 1).any(0)
+        taps = torch.where(exists, taps, self.size)[..., used]
+        weight = F.pad(self.weight, (0, 1, 0, 1))[:, :, taps][..., taps]
+        weight = weight.permute(2, 5, 0, 3, 6, 1, 4, 7).flatten(3, 5).flatten(0, 2)
+        return Filter(weight, self.bias.repeat(outputs**2), int(groups[used][0]), stride)

@@ -1,0 +1,22 @@
+"""The one place where 8-bit pixels become tensors, and tensors pixels."""
+
+import torch
+from torch import Tensor
+
+EXACT_GAIN = 128 / 127.5
+"""What `to_exact_input` must be multiplied by to span [-1, 1]. Fast forms fold it into their first layer."""
+
+
+def to_input(pixels: Tensor) -> Tensor:
+    """uint8 (N, H, W, C) to float32 (N, C, H, W) in [-1, 1]."""
+    return to_exact_input(pixels, torch.float32).mul_(EXACT_GAIN)
+
+
+def to_exact_input(pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    """Like `to_input`, but divided by 128, which leaves every grey level exact even in bfloat16."""
+    return pixels.to(dtype).sub_(127.5).div_(128).permute(0, 3, 1, 2)
+
+
+def to_pixels(output: Tensor) -> Tensor:
+    """(N, C, H, W) in [-1, 1] to uint8 (N, H, W, C), rounded to nearest."""
+    return (output.float() * 127.5).add_(128).to(torch.uint8).permute(0, 2, 3, 1)

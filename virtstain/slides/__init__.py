@@ -1,0 +1,1 @@
+"""Reading and writing slides, tissue masks and generated samples."""

@@ -1,0 +1,70 @@
+"""Areas drawn in QuPath, from GeoJSON in level-0 pixels."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from virtstain.errors import SlideError
+from virtstain.geometry import Box
+
+Polygon = list[NDArray[np.float64]]
+"""The outline and then the holes, each as rows of x, y."""
+
+MAX_BYTES = 1 << 30
+MAX_COORDINATE = 10**7
+
+
+def is_geojson(path: Path) -> bool:
+    return path.suffix.lower() in (".geojson", ".json")
+
+
+def load_geojson(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise SlideError(f"{path} is over 1 GB. Export only the annotations, without detections.")
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise SlideError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise SlideError(f"{path} is not valid JSON ({error}). Export it again as GeoJSON.") from error
+
+
+def read_polygons(path: Path) -> list[Polygon]:
+    """Every polygon in the file. Points and lines have no area and are passed over."""
+    try:
+        polygons = [[_ring(ring) for ring in rings] for rings in _polygons(load_geojson(path)) if rings]
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise SlideError(f"{path} is not valid GeoJSON ({error}). Export it again from QuPath.") from error
+    if not polygons:
+        raise SlideError(f"{path} holds no polygon. Draw an area, and export it as GeoJSON.")
+    return polygons
+
+
+def bounding_box(polygons: list[Polygon]) -> Box:
+    points = np.concatenate([polygon[0] for polygon in polygons])
+    return Box.from_edges(*map(int, np.floor(points.min(0))), *map(int, np.ceil(points.max(0))))
+
+
+def _polygons(node: Any) -> Iterator[Any]:
+    if isinstance(node, list):
+        for child in node:
+            yield from _polygons(child)
+    elif node is None:
+        return
+    elif node.get("type") == "Polygon":
+        yield node["coordinates"]
+    elif node.get("type") == "MultiPolygon":
+        yield from node["coordinates"]
+    else:
+        yield from _polygons([node.get(key) for key in ("features", "geometry", "geometries")])
+
+
+def _ring(coordinates: Any) -> NDArray[np.float64]:
+    ring = np.array(coordinates, np.float64)[:, [0, 1]]
+    if not (np.abs(ring) < MAX_COORDINATE).all():
+        raise ValueError("a coordinate is not a pixel position")
+    return ring

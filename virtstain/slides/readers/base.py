@@ -1,0 +1,128 @@
+"""What a reader offers, and the rules that all readers share."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from virtstain.errors import SlideError
+from virtstain.geometry import Box
+from virtstain.slides.provenance import Provenance, parse_provenance
+
+Pixels = NDArray[np.uint8]
+"""Rows, columns and RGB."""
+
+MAX_DECODED_PIXELS = 1 << 30
+"""The largest plain image, strip or tile: each is decoded in one piece."""
+
+_MICRONS_PER_UNIT = {
+    **dict.fromkeys(("µm", "\u03bcm", "\\u00b5m", "um", "micron", "microns", "micrometer"), 1.0),
+    **dict.fromkeys(("nm", "nanometer"), 1e-3),
+    **dict.fromkeys(("mm", "millimeter"), 1e3),
+    **dict.fromkeys(("cm", "centimeter"), 1e4),
+    **dict.fromkeys(("m", "meter"), 1e6),
+    "inch": 25400.0,
+}
+
+
+@dataclass(frozen=True)
+class Level:
+    width: int
+    height: int
+    downsample: float
+    exact: bool = True
+    """Whether its pixels lie on a whole-number grid of level 0 and are read without interpolation."""
+    max_shrink: int = 1
+    """The decoder itself can shrink this level by powers of two up to this."""
+
+    @classmethod
+    def below(cls, base: Box, width: int, height: int, max_shrink: int = 1) -> "Level":
+        """A level of `base`. Sizes are rounded when a pyramid is made: a ratio of 16.003 is really 16."""
+        ratio = max(base.width, base.height) / max(width, height)
+        for whole in (2 ** max(round(math.log2(ratio)), 0), max(round(ratio), 1)):
+            if abs(base.width / whole - width) < 1.01 and abs(base.height / whole - height) < 1.01:
+                return cls(width, height, whole, max_shrink=max_shrink)
+        return cls(width, height, ratio, exact=False, max_shrink=max_shrink)
+
+
+@dataclass(frozen=True)
+class PixelSize:
+    """Microns per pixel as a file records them, believable or not."""
+
+    x: float
+    y: float
+    origin: str
+
+    @classmethod
+    def in_unit(cls, x: float, y: float, unit: str, origin: str) -> "PixelSize | None":
+        microns = _MICRONS_PER_UNIT.get(unit.lower())
+        return None if microns is None else cls(x * microns, y * microns, origin)
+
+
+class Reader(ABC):
+    """Reads stored pixels. `read` may be called from many threads."""
+
+    format: str
+    levels: list[Level]
+    pixel_size: PixelSize | None = None
+    provenance: Provenance | None = None
+    is_colour: bool = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.parts = [path]
+        """The files and folders that make up the slide."""
+
+    @abstractmethod
+    def read(self, level: int, box: Box, shrink: int) -> Pixels:
+        """`box` lies inside the level, in its pixels after shrinking. Transparency comes out white."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def unreadable(self, level: int, box: Box, cause: object) -> SlideError:
+        factor = self.levels[level].downsample
+        return SlideError(
+            f"{self.path} cannot be decoded at x={round(box.x * factor)}, y={round(box.y * factor)} "
+            f"({box.width} x {box.height} px of level {level}): {cause}. Copy or scan the slide again."
+        )
+
+    def not_brightfield(self, what: str) -> SlideError:
+        return SlideError(f"{self.path} is {what}. virtstain needs an 8-bit RGB brightfield scan.")
+
+    def require_rgb(self, channels: int, dtype: np.dtype[Any] | None, planes: int, names: list[str]) -> None:
+        """Refuse anything but one plane of 8-bit red, green and blue. `names` are the channels' names."""
+        bits = "8-bit" if dtype == np.uint8 else f"{np.dtype(dtype).itemsize * 8}-bit ({dtype})"
+        dyes = ("dapi", "hoechst", "fitc", "tritc", "cy3", "cy5", "gfp", "alexa", "opal", "texas")
+        if any(dye in name.lower() for name in names for dye in dyes):
+            raise self.not_brightfield(f"a {channels}-channel {bits} fluorescence image")
+        if channels != 3 or dtype != np.uint8:
+            guess = "" if channels == 3 else " (greyscale)" if channels == 1 else ", perhaps fluorescence"
+            raise self.not_brightfield(f"a {channels}-channel {bits} image{guess}")
+        if planes > 1:
+            raise SlideError(f"{self.path} is a stack of {planes} focal planes or times. Export one plane.")
+
+    def read_provenance(self, description: str | None) -> None:
+        if description and description.startswith('{"virtstain":'):
+            self.provenance = parse_provenance(json.loads(description)["virtstain"], self.path)
+
+
+def over_white(rgba: Pixels) -> Pixels:
+    rgb = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
+    if rgba[..., 3].min() == 255:
+        return np.asarray(rgb)
+    alpha = cv2.cvtColor(rgba[..., 3], cv2.COLOR_GRAY2RGB)
+    return np.asarray(cv2.bitwise_not(cv2.multiply(cv2.bitwise_not(rgb), alpha, scale=1 / 255)))
+
+
+def is_dark_field(overview: Pixels) -> bool:
+    """Whether a whole slide is mostly black, with no bright glass, but not simply blank."""
+    return bool(
+        (overview.max(2) < 40).mean() > 0.5 and (overview.min(2) > 150).mean() < 0.002 and overview.max() > 10
+    )

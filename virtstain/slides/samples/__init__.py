@@ -1,0 +1,1 @@
+"""Generated slides with a known marker."""

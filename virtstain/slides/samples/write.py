@@ -1,0 +1,66 @@
+"""Writing a generated specimen as slides."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from virtstain import __version__
+from virtstain.files import StrPath, digest, write_whole
+from virtstain.geometry import Box
+from virtstain.slides.provenance import Provenance
+from virtstain.slides.readers.base import Pixels
+from virtstain.slides.samples.specimen import GLASS, Specimen, Stain
+from virtstain.slides.writers.container import Canvas
+from virtstain.slides.writers.formats import Compression
+from virtstain.slides.writers.output import Output
+
+_PIECE = 512
+"""Drawn in pieces that stay in the processor's cache."""
+
+
+def sample_canvas(specimen: Specimen, stain: Stain, encoding: str) -> Canvas:
+    record = Provenance(
+        kind="sample",
+        name=f"SYNTHETIC sample {'H&E' if stain == 'he' else 'IHC'}: generated, not tissue",
+        mpp=specimen.mpp,
+        job=digest(__version__, specimen, stain, encoding),
+        settings={"stain": stain, "seed": specimen.seed, "chromogen": specimen.chromogen},
+    )
+    return Canvas(specimen.width, specimen.height, GLASS[stain], record)
+
+
+def write_sample(
+    out: StrPath,
+    specimen: Specimen | None = None,
+    stain: Stain = "he",
+    *,
+    compression: Compression | None = None,
+    overwrite: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Path:
+    """Write one section of `specimen`, in memory that does not grow with it.
+
+    `progress` is given the pixels done and their total.
+    """
+    specimen = specimen or Specimen()
+    output = Output(Path(out), compression, overwrite)
+    canvas = sample_canvas(specimen, stain, output.encoding)
+
+    def render(block: Box) -> Pixels:
+        pixels = np.empty((*block.shape, 3), np.uint8)
+        for piece in block.split(_PIECE):
+            pixels[piece.within(block)] = specimen.render(piece, stain)
+        return pixels
+
+    if not output.already_holds(canvas.provenance.job):
+        output.write(canvas, render, progress)
+    return output.path
+
+
+def write_matches(path: Path, specimen: Specimen) -> None:
+    """The known deformation, as a 9 x 9 grid of corresponding points."""
+    shares = np.linspace(0.1, 0.9, 9)
+    ihc = np.stack(np.meshgrid(shares * specimen.width, shares * specimen.height), -1).reshape(-1, 2)
+    rows = (",".join(f"{value:.2f}" for value in row) for row in np.hstack((specimen.to_he(ihc), ihc)))
+    write_whole(path, "\n".join(("he_x,he_y,ihc_x,ihc_y", *rows, "")).encode())

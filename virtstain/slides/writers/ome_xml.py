@@ -1,0 +1,39 @@
+"""The OME-XML that describes an RGB pyramid."""
+
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from virtstain.slides.writers.container import Canvas
+
+_SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
+PRIMARIES = {"Red": "FF0000", "Green": "00FF00", "Blue": "0000FF"}
+
+
+def ome_xml(canvas: Canvas, in_tiff: bool) -> str:
+    """ASCII text. A TIFF interleaves one channel of three samples; a Zarr store has three channels."""
+    record = canvas.provenance
+    namespaces = {
+        "xmlns": _SCHEMA,
+        "xmlns:xsi": "http://www.w3.org/2001/XMLSchema-instance",
+        "xsi:schemaLocation": f"{_SCHEMA} {_SCHEMA}/ome.xsd",
+    }
+    root = Element("OME", namespaces, Creator=record.software)
+    image = SubElement(root, "Image", ID="Image:0", Name=record.name)
+    SubElement(image, "Description").text = canvas.description
+    pixels = SubElement(image, "Pixels", ID="Pixels:0", DimensionOrder="XYCZT", Type="uint8")
+    for axis, size in zip("XYCZT", (canvas.width, canvas.height, 3, 1, 1), strict=True):
+        pixels.set(f"Size{axis}", str(size))
+    for axis in "XY":
+        pixels.set(f"PhysicalSize{axis}", repr(record.mpp))
+        pixels.set(f"PhysicalSize{axis}Unit", "µm")
+    if in_tiff:
+        pixels.set("Interleaved", "true")
+        SubElement(pixels, "Channel", ID="Channel:0:0", SamplesPerPixel="3")
+        SubElement(pixels, "TiffData", IFD="0", PlaneCount="1")
+    else:
+        for index, (name, rgb) in enumerate(PRIMARIES.items()):
+            colour = str(int.from_bytes(bytes.fromhex(rgb + "FF"), signed=True))
+            SubElement(
+                pixels, "Channel", ID=f"Channel:0:{index}", Name=name, SamplesPerPixel="1", Color=colour
+            )
+        SubElement(pixels, "MetadataOnly")
+    return '<?xml version="1.0" encoding="UTF-8"?>' + tostring(root, "us-ascii").decode()
