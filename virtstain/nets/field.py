@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from virtstain.geometry import Box
+from virtstain.nets.architecture import STRIDE
 from virtstain.nets.stages import Place
 
 
@@ -43,6 +44,7 @@ class FieldNormaliser:
     ) -> Tensor:
         """(count, cells): each pixel's share of each cell along one axis."""
         cells = torch.arange(table.shape[axis], device=table.device)
-        offset = start * span - first_cell * self._cell_size - self._cell_size // 2
-        positions = (torch.arange(count, device=table.device) * span + offset) / self._cell_size
+        # Constant over each stride, so that layouts that group pixels differently agree.
+        pixels = (torch.arange(count, device=table.device) + start) * span // STRIDE * STRIDE
+        positions = (pixels - first_cell * self._cell_size - self._cell_size // 2) / self._cell_size
         return (1 - (positions.clamp(0, len(cells) - 1)[:, None] - cells).abs()).clamp_(min=0)

@@ -29,9 +29,10 @@ def glass_level(thumbnail: Pixels) -> float:
     red, blue = thumbnail[..., 0], thumbnail[..., 2]
     # Lamps tint glass yellow, green or blue. Only eosin leaves green below both other channels.
     tint = np.maximum(np.maximum(red, blue), green) - np.minimum(np.minimum(red, blue), green)
-    colourless = (tint <= 24) & (np.minimum(red, blue) <= green + np.int16(6))
-    counts = np.bincount(green[(relief <= 3) & (green >= 170) & colourless], minlength=256)
-    counts[253:] = 0  # pure white may only be padding around the scanned area
+    # Pure white may be only padding around the scanned area, but then the glass must be plainly grey.
+    white = green >= 253
+    colourless = (tint <= (7 if white.mean() > 0.01 else 24)) & (np.minimum(red, blue) <= green + np.int16(6))
+    counts = np.bincount(green[(relief <= 3) & (green >= 170) & colourless & ~white], minlength=256)
     if counts.sum() < 0.01 * green.size:
         return 255.0
     counts = np.convolve(counts, (1, 2, 1), "same")

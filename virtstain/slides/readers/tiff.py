@@ -21,7 +21,7 @@ _MAX_PAGES = 64
 class TiffReader(Reader):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._file = tifffile.TiffFile(path, _multifile=False)
+        self._file = tifffile.TiffFile(path)
         try:
             self._set_levels(self._ome_levels() if self._file.is_ome else self._plain_levels())
         except BaseException:
@@ -43,7 +43,7 @@ class TiffReader(Reader):
         index, series = max(enumerate(self._file.series), key=lambda item: item[1].keyframe.size)
         images = ElementTree.fromstring(self._file.ome_metadata or "").findall("{*}Image")
         image = images[min(index, len(images) - 1)]
-        sizes, page = series.sizes, series.keyframe
+        sizes, page = dict(zip(series.axes, series.shape, strict=True)), series.keyframe
         channels = sizes.get("C", 1) * _colour_samples(page)
         names = [f"{c.get('Name')} {c.get('Fluor')}" for c in image.iterfind("{*}Pixels/{*}Channel")]
         self.require_rgb(channels, series.dtype, len(series) // sizes.get("C", 1), names)
@@ -52,7 +52,10 @@ class TiffReader(Reader):
         if x := pixels.get("PhysicalSizeX"):
             y, unit = pixels.get("PhysicalSizeY", x), pixels.get("PhysicalSizeXUnit", "µm")
             self.pixel_size = PixelSize.in_unit(float(x), float(y), unit, "OME-XML")
-        levels = [[page for page in level if page is not None] for level in series.levels]
+        levels = [
+            [page for page in level if page is not None and page.parent is self._file]
+            for level in series.levels
+        ]
         if len(levels[0]) < len(series):
             raise SlideError(f"{self.path} is one part of a multi-file OME-TIFF. Export it as one file.")
         return levels

@@ -8,8 +8,8 @@ _SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
 PRIMARIES = {"Red": "FF0000", "Green": "00FF00", "Blue": "0000FF"}
 
 
-def ome_xml(canvas: Canvas, in_tiff: bool) -> str:
-    """ASCII text. A TIFF interleaves one channel of three samples; a Zarr store has three channels."""
+def ome_xml(canvas: Canvas, in_tiff: bool) -> bytes:
+    """A TIFF interleaves one channel of three samples; a Zarr store has three channels."""
     record = canvas.provenance
     namespaces = {
         "xmlns": _SCHEMA,
@@ -19,7 +19,9 @@ def ome_xml(canvas: Canvas, in_tiff: bool) -> str:
     root = Element("OME", namespaces, Creator=record.software)
     image = SubElement(root, "Image", ID="Image:0", Name=record.name)
     SubElement(image, "Description").text = canvas.description
-    pixels = SubElement(image, "Pixels", ID="Pixels:0", DimensionOrder="XYCZT", Type="uint8")
+    pixels = SubElement(
+        image, "Pixels", ID="Pixels:0", DimensionOrder="XYCZT", Type="uint8", BigEndian="false"
+    )
     for axis, size in zip("XYCZT", (canvas.width, canvas.height, 3, 1, 1), strict=True):
         pixels.set(f"Size{axis}", str(size))
     for axis in "XY":
@@ -36,4 +38,5 @@ def ome_xml(canvas: Canvas, in_tiff: bool) -> str:
                 pixels, "Channel", ID=f"Channel:0:{index}", Name=name, SamplesPerPixel="1", Color=colour
             )
         SubElement(pixels, "MetadataOnly")
-    return '<?xml version="1.0" encoding="UTF-8"?>' + tostring(root, "us-ascii").decode()
+    # Raw UTF-8: Bio-Formats cannot parse numeric character references.
+    return b'<?xml version="1.0" encoding="UTF-8"?>' + tostring(root, "utf-8")

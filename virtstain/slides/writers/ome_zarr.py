@@ -56,7 +56,7 @@ class ZarrContainer(Container):
             for level, tiles in enumerate(index):
                 for row, column in np.argwhere(tiles[..., 1] == 0).tolist():
                     self.put(Tile(level, column, row), glass)
-        self._write(self._root / "OME" / "METADATA.ome.xml", ome_xml(self.canvas, in_tiff=False).encode())
+        self._write(self._root / "OME" / "METADATA.ome.xml", ome_xml(self.canvas, in_tiff=False))
         documents = {
             f"{number}/.zarray": self._array(level) for number, level in enumerate(self.canvas.levels)
         }

@@ -1,0 +1,66 @@
+"""Timing, peak memory and verdicts."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from virtstain.nets.kernels import Target
+
+# A child starts with its parent's peak memory, so a small parent stands between it and this process.
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
+
+
+@dataclass
+class Bench:
+    target: Target
+    folder: Path
+    quick: bool
+    missed: int = 0
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.target.device.type == "cuda"
+
+    def seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
+        """The best of `repeats` runs."""
+        times = []
+        for _ in range(repeats):
+            self._wait()
+            started = time.perf_counter()
+            work()
+            self._wait()
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    def command(self, *arguments: object) -> tuple[float, float]:
+        """Seconds and peak gigabytes of one `virtstain` command."""
+        command = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "virtstain", *map(str, arguments)]
+        started = time.perf_counter()
+        finished = subprocess.run(command, capture_output=True, text=True)
+        if finished.returncode:
+            raise RuntimeError(finished.stderr)
+        return time.perf_counter() - started, int(finished.stdout) / 1e9
+
+    def report(
+        self, name: str, value: float, unit: str, least: float | None = None, most: float | None = None
+    ) -> None:
+        verdict = ""
+        if not self.quick and (least is not None or most is not None):
+            met = (least is None or value >= least) and (most is None or value <= most)
+            self.missed += not met
+            bound = f"at least {least:g}" if least is not None else f"at most {most:g}"
+            verdict = f"target {bound}: {'met' if met else 'MISSED'}"
+        print(f"{name:<62}{value:>10.4g} {unit:<6}{verdict}", flush=True)
+
+    def _wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize(self.target.device)

@@ -1,0 +1,93 @@
+"""virtstain from file to closed pyramid, beside two scripts that only run the same ResNet-6 on pixels in memory."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import virtstain
+from benchmarks.harness import Bench
+from benchmarks.inputs import dense_slide, random_model
+from virtstain.nets.architecture import Architecture
+from virtstain.nets.devices import precision_of
+from virtstain.nets.generator import Generator
+from virtstain.nets.pixels import to_input, to_pixels
+
+WINDOW, OVERLAP = 512, 128
+FLOP_PER_PIXEL = 1.07e6
+
+
+def run(bench: Bench) -> None:
+    gpu, half = bench.on_gpu, bench.target.dtype != torch.float32
+    side = 1024 if bench.quick else 40960 if gpu else 6144
+    slides = {scale: dense_slide(bench.folder, side // min(scale, 2), scale) for scale in (1, 2, 4)}
+    instance = random_model(bench.folder / "instance", Architecture())
+
+    bench.report(
+        "Limit of direct convolution at the peak rate", _peak_flops(bench) / FLOP_PER_PIXEL / 1e6, "MP/s"
+    )
+    paper = _script(bench, batch=1, tuned=False)
+    bench.report("The paper's recipe", paper, "MP/s")
+    tuned = max(_script(bench, batch, tuned=True) for batch in ((16,) if gpu else (1, 4)))
+    bench.report("A tuned script", tuned, "MP/s")
+
+    ours = _virtstain(bench, slides[1], "he-ck7")
+    bench.report("virtstain", ours, "MP/s", 320 if gpu else None)
+    bench.report("  against the paper's recipe", ours / paper, "x", (10 if gpu else 3.3) if half else None)
+    bench.report("  against the tuned script", ours / tuned, "x", 2)
+    bench.report("virtstain, 20x input", _virtstain(bench, slides[2], "he-ck7"), "MP/s")
+    bench.report("virtstain, 40x input", _virtstain(bench, slides[4], "he-ck7"), "MP/s")
+    local = _virtstain(bench, slides[1], instance)
+    bench.report("virtstain, instance norm with local statistics", local, "MP/s")
+    bench.report("  against the paper's recipe", local / paper, "x", (3 if gpu else 1.2) if half else None)
+
+    where = "--device", bench.target.device, "--precision", precision_of(bench.target)
+    seconds, peak = bench.command(
+        "infer", slides[1], "--out", bench.folder / "cli.ome.tiff", "--model", "he-ck7", *where
+    )
+    bench.report("virtstain as a command, start-up included", side**2 / seconds / 1e6, "MP/s")
+    bench.report("  peak memory", peak, "GB", most=None if gpu else 3)
+
+
+def _virtstain(bench: Bench, slide: Path, model: Path | str) -> float:
+    infer = partial(virtstain.infer, slide, bench.folder / "out.ome.tiff", model=model)
+    options = partial(
+        virtstain.InferOptions,
+        device=str(bench.target.device),
+        precision=precision_of(bench.target),
+        overwrite=True,
+    )
+    # The scripts are timed warm too. On a GPU this is where cuDNN tunes its kernels.
+    infer(options(region=None if bench.on_gpu else virtstain.Box(0, 0, 512, 512)))
+    result = infer(options())
+    assert result.stained_pixels == result.width * result.height
+    return result.stained_pixels / result.seconds / 1e6
+
+
+@torch.inference_mode()
+def _script(bench: Bench, batch: int, tuned: bool) -> float:
+    device, dtype = bench.target.device, bench.target.dtype if tuned else torch.float32
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    generator = Generator(Architecture()).eval().to(device, dtype, memory_format=layout)
+    network = torch.compile(generator, dynamic=False) if tuned and not bench.quick else generator
+    windows = torch.randint(256, (batch, WINDOW, WINDOW, 3), dtype=torch.uint8)
+    steps, edge = 20 if bench.on_gpu else max(2 // batch, 1), OVERLAP // 2
+
+    def stain() -> None:
+        for _ in range(steps):
+            x = to_input(windows.to(device)).to(dtype).contiguous(memory_format=layout)
+            to_pixels(network(x)[:, :, edge:-edge, edge:-edge]).cpu()
+
+    torch.backends.cudnn.benchmark = tuned
+    seconds = bench.seconds(stain, repeats=1 if bench.quick else 5)
+    return steps * batch * (WINDOW - OVERLAP) ** 2 / seconds / 1e6
+
+
+@torch.inference_mode()
+def _peak_flops(bench: Bench) -> float:
+    """The faster of a large matrix product and a convolution that fits the cache."""
+    side = 8192 if bench.on_gpu else 2048
+    matrix = bench.target.put(torch.randn(side, side))
+    x, weight = bench.target.put(torch.randn(1, 256, 34, 514)), bench.target.put(torch.randn(256, 256, 3, 3))
+    product = 2 * side**3 / bench.seconds(lambda: matrix @ matrix, 10)
+    return max(product, 2 * 32 * 512 * weight.numel() / bench.seconds(lambda: torch.conv2d(x, weight), 20))

@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import virtstain
+from tests.helpers import random_generator, save_generator, tissue, write_tiff
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_default_model(monkeypatch):
+    monkeypatch.delenv("VIRTSTAIN_MODEL", raising=False)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = os.environ.get("VIRTSTAIN_TEST_DATA")
+    if not folder:
+        pytest.skip("VIRTSTAIN_TEST_DATA is not set, so there are no real slides or reference outputs")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Folders of small random models, by their norm."""
+    root = tmp_path_factory.mktemp("models")
+    return {norm: save_generator(root / norm, random_generator(norm=norm)) for norm in ("fixed", "instance")}
+
+
+@pytest.fixture(scope="session")
+def instance_model(shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "instance"
+    virtstain.import_model(shared / "models/instance_net_G_A.pth", folder, virtstain.ModelFacts(mpp=1.05))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_slide(tmp_path_factory):
+    """Tissue and glass at 1 µm/px, in one block."""
+    pixels = virtstain.Specimen(901, 743).render(virtstain.Box(0, 0, 901, 743))
+    return write_tiff(tmp_path_factory.mktemp("slides") / "small.tiff", pixels)
+
+
+@pytest.fixture(scope="session")
+def long_slide(tmp_path_factory):
+    """Dense tissue at 1 µm/px, in five blocks."""
+    return write_tiff(tmp_path_factory.mktemp("slides") / "long.tiff", tissue(8301, 203))

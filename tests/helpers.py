@@ -1,0 +1,133 @@
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import tifffile
+import torch
+from PIL import Image
+
+import virtstain
+from virtstain.modelstore.card import Card, TrainingData
+from virtstain.modelstore.model import save_model, serialise
+from virtstain.nets.architecture import Architecture
+from virtstain.nets.generator import FixedNorm, Generator
+from virtstain.nets.pixels import to_input, to_pixels
+from virtstain.slides.provenance import CHROMOGENS
+
+GLASS = (236, 233, 238)
+COMMAND = (sys.executable, "-m", "virtstain")
+EXACT = virtstain.InferOptions(device="cpu", precision="fp32", compression="deflate", preview=False)
+
+_specimen = cache(lambda: virtstain.Specimen(dense=True))
+
+
+def tissue(width, height):
+    return _specimen().render(virtstain.Box(0, 0, width, height))
+
+
+def write_tiff(path, pixels, mpp=1.0, **options):
+    options = {"tile": (256, 256), "compression": "zlib", "photometric": "rgb"} | options
+    if mpp is not None:
+        options |= {"resolution": (1e4 / mpp, 1e4 / mpp), "resolutionunit": "centimeter"}
+    tifffile.imwrite(path, pixels, **options)
+    return path
+
+
+def damage_tile(path, index):
+    """Overwrite the end of one tile, as a bad copy would."""
+    with tifffile.TiffFile(path) as file:
+        offset, size = file.pages[0].dataoffsets[index], file.pages[0].databytecounts[index]
+    with path.open("r+b") as stream:
+        stream.seek(offset + size // 2)
+        stream.write(b"\xff\xd9" * (size // 4))
+
+
+def random_generator(seed=0, **architecture):
+    torch.manual_seed(seed)
+    generator = (
+        Generator(Architecture(**{"width": 4, "blocks": 2} | architecture)).eval().requires_grad_(False)
+    )
+    for norm in generator.modules():
+        if isinstance(norm, FixedNorm):
+            norm.mean.normal_(0, 0.1)
+            norm.variance.uniform_(0.1, 0.4)
+            norm.gain.uniform_(0.8, 1.2)
+            norm.offset.normal_(0.1, 0.1)
+    return generator
+
+
+def identity_generator():
+    """Carries every pixel through the bottleneck, so that its output is tanh of its input."""
+    generator = random_generator(width=12, blocks=0, norm="none")
+    for parameter in generator.parameters():
+        parameter.zero_()
+    generator.stem.conv.bias[:3], generator.head.bias[:] = 1, -1
+    for c in range(3):
+        generator.stem.conv.weight[c, c, 3, 3] = generator.head.weight[c, c, 3, 3] = 1
+    for channels, down, up in zip((3, 12), generator.down, reversed(generator.up), strict=True):
+        for c, y, x in np.ndindex(channels, 2, 2):
+            down.conv.weight[4 * c + 2 * y + x, c, 1 + y, 1 + x] = 1
+            up.conv.weight[4 * c + 2 * y + x, c, 1 + y, 1 + x] = 1
+    return generator
+
+
+def save_generator(folder, generator, **fields):
+    weights, sha256 = serialise(generator)
+    defaults = {
+        "name": folder.name,
+        "architecture": generator.architecture,
+        "source_stain": "H&E",
+        "target_stain": "IHC",
+        "chromogens": [CHROMOGENS["dab"]],
+        "mpp": 1.0,
+        "glass_rgb": GLASS,
+        "statistics": "local" if generator.architecture.norm == "instance" else "model",
+        "cell_px": 128,
+        "training_data": TrainingData(description="None"),
+        "licence": "None",
+        "caveat": "Random weights",
+        "limits": [],
+        "weights_sha256": sha256,
+    }
+    save_model(folder, Card(**defaults | fields), weights)
+    return folder
+
+
+def plain(generator, pixels):
+    with torch.no_grad():
+        return to_pixels(generator(to_input(torch.tensor(pixels)[None])))[0].numpy()
+
+
+def run_infer(slide, out, model, progress=None, **options):
+    """Lossless and in fp32, unless `options` say otherwise."""
+    return virtstain.infer(slide, out, replace(EXACT, **options), model=model, progress=progress)
+
+
+def stain(slide, out, model, **options):
+    return load(run_infer(slide, out, model, **options).output)
+
+
+def load(path):
+    """Read by another library than ours."""
+    return tifffile.imread(path) if ".tif" in path.suffix else np.array(Image.open(path))
+
+
+def read_all(path):
+    with virtstain.open_slide(path) as slide:
+        return slide.overview(1).read(slide.bounds)
+
+
+def worst(a, b):
+    assert a.shape == b.shape
+    return np.abs(a.astype(int) - b).max()
+
+
+def psnr(a, b):
+    assert a.shape == b.shape
+    return 10 * np.log10(255**2 / max(np.mean((a.astype(float) - b) ** 2), 1e-9))
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
