@@ -9,11 +9,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import memory, staining
+from benchmarks import evaluation, memory, registration, staining
 from benchmarks.harness import Bench
 from virtstain.nets.devices import choose_target, precision_of
 
-PARTS = {"staining": staining.run, "memory": memory.run}
+PARTS = {
+    "staining": staining.run,
+    "memory": memory.run,
+    "registration": registration.run,
+    "evaluation": evaluation.run,
+}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""virtstain from file to closed pyramid, beside two scripts that only run the same ResNet-6 on pixels in memory."""
+"""virtstain from file to closed pyramid, beside two scripts that run a ResNet-6 on pixels in memory."""
 
 from functools import partial
 from pathlib import Path

@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -49,3 +50,17 @@ def small_slide(tmp_path_factory):
 def long_slide(tmp_path_factory):
     """Dense tissue at 1 µm/px, in five blocks."""
     return write_tiff(tmp_path_factory.mktemp("slides") / "long.tiff", tissue(8301, 203))
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """Two generated sections at 2 µm/px, as other programs would save them, and their transform."""
+    folder = tmp_path_factory.mktemp("pair")
+    specimen = virtstain.Specimen(1400, 1100, mpp=2, rotation=25, bend=0.015)
+    he, ihc = (
+        write_tiff(folder / f"{s}.tif", specimen.render(specimen.bounds, s), mpp=2) for s in ("he", "ihc")
+    )
+    transform = virtstain.register(ihc, he, folder / "transform.json").transform
+    return SimpleNamespace(
+        specimen=specimen, he=he, ihc=ihc, transform=transform, file=folder / "transform.json"
+    )

@@ -7,20 +7,36 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from virtstain.errors import VirtstainError as VirtstainError
+    from virtstain.evaluation.options import EvalOptions as EvalOptions
+    from virtstain.evaluation.run import evaluate as evaluate
+    from virtstain.evaluation.run import evaluate_table as evaluate_table
     from virtstain.geometry import Box as Box
     from virtstain.inference.inputs import save_mask as save_mask
     from virtstain.inference.options import InferOptions as InferOptions
     from virtstain.inference.options import InferResult as InferResult
     from virtstain.inference.run import infer as infer
+    from virtstain.metrics.cwssim import cw_ssim as cw_ssim
     from virtstain.modelstore.importing import ModelFacts as ModelFacts
     from virtstain.modelstore.importing import import_model as import_model
     from virtstain.modelstore.model import load_model as load_model
+    from virtstain.registration.run import RegisterOptions as RegisterOptions
+    from virtstain.registration.run import register as register
+    from virtstain.registration.storage import load_transform as load_transform
+    from virtstain.reports.evaluation import save_report as save_report
     from virtstain.slides.samples.specimen import Specimen as Specimen
     from virtstain.slides.samples.write import write_sample as write_sample
     from virtstain.slides.slide import open_slide as open_slide
 
 _HOMES = {
     "VirtstainError": "errors",
+    "EvalOptions": "evaluation.options",
+    "evaluate": "evaluation.run",
+    "evaluate_table": "evaluation.run",
+    "cw_ssim": "metrics.cwssim",
+    "RegisterOptions": "registration.run",
+    "register": "registration.run",
+    "load_transform": "registration.storage",
+    "save_report": "reports.evaluation",
     "Box": "geometry",
     "save_mask": "inference.inputs",
     "InferOptions": "inference.options",

@@ -13,6 +13,10 @@ class SlideError(VirtstainError):
     """A slide, or a file that describes one, cannot be read or used."""
 
 
+class TableError(VirtstainError):
+    """A table of points or slides cannot be read or used."""
+
+
 class ModelError(VirtstainError):
     """A model or checkpoint cannot be read or used."""
 
@@ -23,3 +27,7 @@ class DeviceError(VirtstainError):
 
 class OutputError(VirtstainError):
     """An output cannot be written, or may not be."""
+
+
+class RegistrationError(VirtstainError):
+    """Two slides cannot be aligned, or a transform cannot be read or used."""

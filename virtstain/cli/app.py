@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from virtstain import __version__
-from virtstain.cli import infer, info, mask, models, sample
+from virtstain.cli import evaluate, infer, info, mask, models, register, sample
 
 app = typer.Typer(
     help="Seamless whole-slide virtual staining. For research only: every output is synthetic.",
@@ -16,6 +16,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command()(infer.infer)
+app.command("eval")(evaluate.evaluate)
+app.command()(register.register)
 app.command()(info.info)
 app.command()(mask.mask)
 app.command()(sample.sample)

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from virtstain.cli.shell import messages, say
+from virtstain.cli.shell import messages, printable, say
 
 Show = Callable[[str, int, int], None]
 """Takes what is being done, the pixels done and their total, which is 0 if it is not known."""
@@ -18,7 +18,7 @@ _LOG_SECONDS = 30
 @contextmanager
 def pixel_progress() -> Iterator[Show]:
     columns = (
-        TextColumn("{task.description}"),
+        TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
         TextColumn("{task.fields[pace]}"),
@@ -38,7 +38,7 @@ def pixel_progress() -> Iterator[Show]:
         if done > before and now > since:
             rate = (done - before) / (now - since)
             pace = f"{rate / 1e6:.3g} MP/s, {timedelta(seconds=round((total - done) / rate))} left"
-        bar.update(task, description=doing, completed=done, total=total or None, pace=pace)
+        bar.update(task, description=printable(doing), completed=done, total=total or None, pace=pace)
         if bar.disable and pace and now - logged > _LOG_SECONDS:
             logged = now
             say(f"{doing}: {done / total:.0%}, {pace}")

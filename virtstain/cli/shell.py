@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -14,7 +14,7 @@ from rich.text import Text
 
 from virtstain.errors import UsageError, VirtstainError
 
-FAILED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
+FAILED, WRONG_USAGE, SOME_FAILED, INTERRUPTED = 1, 2, 3, 130
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show tracebacks and libraries' warnings.")]
@@ -25,6 +25,7 @@ SlideMpp = Annotated[
     float | None,
     typer.Option(metavar="X", help="Microns per level-0 pixel; overrides what the slide records."),
 ]
+OwnMpp = Annotated[float | None, typer.Option(metavar="X", help="Like --slide-mpp, for that input alone.")]
 ModelName = Annotated[
     str | None,
     typer.Option(metavar="NAME|DIR", help="A built-in model or a model's folder.", show_default="he-ck7"),
@@ -34,19 +35,19 @@ messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
 def say(text: str, style: str | None = None) -> None:
-    messages.print(_printable(text), style=style, soft_wrap=True)
+    messages.print(printable(text), style=style, soft_wrap=True)
 
 
 def print_json(document: Mapping[str, Any]) -> None:
     print(json.dumps(document, default=str))
 
 
-def print_table(rows: list[list[object]], header: tuple[str, ...] = ()) -> None:
+def print_table(rows: Sequence[Sequence[object]], header: Sequence[str] = ()) -> None:
     table = Table(box=None, show_header=bool(header), pad_edge=False)
     for name in header or ("",) * len(rows[0]):
-        table.add_column(name, overflow="fold")
+        table.add_column(Text(printable(name)), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(_printable(str(value))) for value in row))
+        table.add_row(*(Text(printable(str(value))) for value in row))
     Console().print(table)
 
 
@@ -78,6 +79,6 @@ def whole_numbers(text: str, count: int) -> list[int] | None:
     return numbers if len(numbers) == len(parts) == count else None
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """File names can hold terminal controls, and bytes that are no text."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)

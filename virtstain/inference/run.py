@@ -25,6 +25,7 @@ from virtstain.slides.view import SNAP, View
 from virtstain.slides.writers.container import Canvas
 from virtstain.slides.writers.formats import output_for
 from virtstain.slides.writers.output import Output
+from virtstain.slides.writers.png import png_bytes
 
 
 def infer(
@@ -181,6 +182,5 @@ class _Run:
         else:
             source = self.slide.picture(self.view.to_base(self.area), preview.SIDE)
         cells = np.ones((1, 1), np.uint8) if self.mask is None else self.mask.tissue(self.area)
-        write_whole(
-            self.result.preview, preview.draw_preview(source, cells, result, self.canvas.provenance.name)
-        )
+        page = preview.draw_preview(source, cells, result, self.canvas.provenance.name)
+        write_whole(self.result.preview, png_bytes(page))

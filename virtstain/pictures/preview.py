@@ -1,6 +1,5 @@
 """The picture that sums up a run: source, mask and result, under a warning."""
 
-import io
 import textwrap
 
 import cv2
@@ -14,15 +13,15 @@ _GAP, _LINE, _LEAST_WIDTH = 12, 26, 300
 _SKIPPED = (70, 150, 110)
 
 
-def draw_preview(source: Pixels, stained_cells: Pixels, result: Pixels, heading: str) -> bytes:
-    """A PNG. The three arrays cover the same area, at any scales."""
+def draw_preview(source: Pixels, stained_cells: Pixels, result: Pixels, heading: str) -> Pixels:
+    """The three arrays cover the same area, at any scales."""
     scale = SIDE / max(source.shape[:2])
     size = [max(round(side * scale), 1) for side in source.shape[1::-1]]
-    source, result = (
+    small, outcome = (
         np.asarray(cv2.resize(picture, size, interpolation=cv2.INTER_AREA)) for picture in (source, result)
     )
     stained = cv2.resize(stained_cells, size, interpolation=cv2.INTER_NEAREST_EXACT) > 0
-    masked = np.where(stained[..., None], source, source // 2 + np.array(_SKIPPED, np.uint8) // 2)
+    masked = np.where(stained[..., None], small, small // 2 + np.array(_SKIPPED, np.uint8) // 2)
 
     column = max(size[0], _LEAST_WIDTH) + _GAP
     lines = textwrap.wrap(heading, 3 * column // 10, max_lines=4)
@@ -32,10 +31,8 @@ def draw_preview(source: Pixels, stained_cells: Pixels, result: Pixels, heading:
     pen.rectangle((0, 0, page.width, banner), fill="#8a1c1c")
     for number, line in enumerate(lines):
         pen.text((_GAP, _GAP // 2 + _LINE * number), line, "white", font)
-    panels = {"Source": source, "Mask (green is skipped)": masked, "Virtual stain": result}
+    panels = {"Source": small, "Mask (green is skipped)": masked, "Virtual stain": outcome}
     for number, (title, picture) in enumerate(panels.items()):
         pen.text((_GAP + number * column, banner + _GAP // 2), title, "black", font)
         page.paste(Image.fromarray(picture), (_GAP + number * column, banner + _LINE + _GAP))
-    encoded = io.BytesIO()
-    page.save(encoded, "PNG", compress_level=1)
-    return encoded.getvalue()
+    return np.asarray(page)

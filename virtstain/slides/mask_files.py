@@ -1,11 +1,9 @@
 """Masks as users keep them: black-and-white images and GeoJSON."""
 
-import io
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from virtstain.errors import SlideError
 from virtstain.files import write_whole
@@ -13,6 +11,7 @@ from virtstain.slides.geojson import Polygon, is_geojson, read_polygons
 from virtstain.slides.mask import CELL, TissueMask
 from virtstain.slides.readers.plain import open_image
 from virtstain.slides.view import View
+from virtstain.slides.writers.png import png_bytes
 
 _SUBPIXEL_BITS = 4
 
@@ -28,9 +27,7 @@ def read_mask(path: Path, view: View) -> TissueMask:
 
 def write_mask(path: Path, mask: TissueMask) -> None:
     """One pixel a cell, tissue white. `read_mask` gives the same mask back."""
-    encoded = io.BytesIO()
-    Image.fromarray(mask.grid * 255).save(encoded, "PNG")
-    write_whole(path, encoded.getvalue())
+    write_whole(path, png_bytes(mask.grid * 255))
 
 
 def polygon_mask(polygons: list[Polygon], view: View) -> TissueMask:

@@ -54,7 +54,7 @@ class ModelUsed(Record):
 class Provenance(Record):
     format_version: Literal[1] = 1
     software: str = f"virtstain {__version__}"
-    kind: Literal["virtual-stain", "sample"]
+    kind: Literal["virtual-stain", "sample", "warped"]
     synthetic: bool = True
     name: str
     mpp: float

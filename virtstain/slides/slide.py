@@ -42,6 +42,14 @@ def open_slide(path: StrPath, mpp: float | None = None) -> Slide:
     return slide
 
 
+def open_among(path: StrPath, own_mpp: float | None, common_mpp: float | None) -> Slide:
+    """Open one of several inputs. A pixel size given for all does not override virtstain's own record."""
+    slide = open_slide(path, common_mpp if own_mpp is None else own_mpp)
+    if own_mpp is None and slide.provenance is not None:
+        slide.mpp, slide.mpp_origin = slide.recorded_mpp()
+    return slide
+
+
 class Slide:
     """Use it as a context manager, or `close` it. Reading is safe from many threads."""
 
@@ -56,10 +64,10 @@ class Slide:
         """virtstain's own record, if it wrote this slide."""
         self.width, self.height = self.levels[0].width, self.levels[0].height
         self.bounds = Box(0, 0, self.width, self.height)
-        self.mpp, self.mpp_origin = (mpp, "given") if mpp is not None else self._recorded_mpp()
+        self.mpp, self.mpp_origin = (mpp, "given") if mpp is not None else self.recorded_mpp()
         """Microns per level-0 pixel and where that came from; or None, and why."""
 
-    def _recorded_mpp(self) -> tuple[float | None, str]:
+    def recorded_mpp(self) -> tuple[float | None, str]:
         if self.provenance is not None:
             return self.provenance.mpp, "virtstain record"
         size = self._reader.pixel_size
@@ -89,6 +97,10 @@ class Slide:
                 f"{self.path} has {self.mpp:g} µm pixels, over {MAX_ENLARGEMENT} times the {mpp:g} µm "
                 "needed. Use a finer scan, or correct --slide-mpp."
             )
+        return self.scaled(downsample)
+
+    def scaled(self, downsample: float) -> View:
+        """Like `at`, by level-0 pixels to one of the view. It needs no pixel size."""
         return View.near(self._reader, downsample, self.mpp)
 
     def overview(self, downsample: float) -> View:

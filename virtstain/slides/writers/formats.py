@@ -45,6 +45,10 @@ def stem_of(path: Path) -> str:
     return path.name[: -len(suffix)] if suffix else path.stem
 
 
+def has_image_suffix(path: Path) -> bool:
+    return _known_suffix(path) is not None or path.suffix.lower() in _OTHER_IMAGES.split()
+
+
 def format_of(path: Path) -> Format:
     suffix = _known_suffix(path)
     if suffix is None:
@@ -54,7 +58,7 @@ def format_of(path: Path) -> Format:
 
 def output_for(out: Path, source: Path, chosen: Format | None) -> Path:
     """`out` itself, or the source's name inside it if it has no image suffix."""
-    if _known_suffix(out) is None and out.suffix.lower() not in _OTHER_IMAGES.split():
+    if not has_image_suffix(out):
         return out / f"{stem_of(source)}.{chosen or Format.OME_TIFF}"
     if chosen not in (None, format_of(out)):
         raise UsageError(f"--format {chosen} contradicts the suffix of {out}. Leave --format out.")

@@ -1,0 +1,110 @@
+"""`virtstain eval`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+import virtstain
+from virtstain.cli.shell import (
+    SOME_FAILED,
+    Json,
+    Overwrite,
+    OwnMpp,
+    SlideMpp,
+    Verbose,
+    print_json,
+    print_table,
+    reporting,
+    say,
+)
+from virtstain.errors import UsageError
+from virtstain.evaluation.options import EvalOptions
+from virtstain.reports import tables
+
+_MOST_ROWS = 40
+
+
+def evaluate(
+    real: Annotated[Path | None, Option(help="The real IHC section, or a folder of them.")] = None,
+    virtual: Annotated[
+        list[Path] | None, Option(help="The virtual slide or folder. Repeat it to compare models.")
+    ] = None,
+    source: Annotated[
+        Path | None, Option(help="The H&E slide or folder: it is registered, and is the control.")
+    ] = None,
+    pairs: Annotated[
+        Path | None, Option(help="A CSV with real and virtual; optionally source and patient.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="A folder for the report, JSON and CSV.")] = None,
+    no_register: Annotated[bool, Option("--no-register", help="The images are already aligned.")] = False,
+    transform: Annotated[Path | None, Option(help="From register, with the real section as --fixed.")] = None,
+    slide_mpp: SlideMpp = None,
+    real_mpp: OwnMpp = None,
+    virtual_mpp: OwnMpp = None,
+    source_mpp: OwnMpp = None,
+    chromogen: Annotated[
+        list[str] | None,
+        Option(metavar="dab|red|#RRGGBB", help="Twice for a double stain. By default the model's, else DAB."),
+    ] = None,
+    field_size: Annotated[int, Option(metavar="N", help="In pixels of the virtual slide.")] = 1024,
+    levels: Annotated[int, Option(metavar="N", help="CW-SSIM's levels; fewer on small images.")] = 6,
+    orientations: Annotated[int, Option(metavar="N", help="CW-SSIM's orientations.")] = 16,
+    device: Annotated[str | None, Option(metavar="D", help="For CW-SSIM: cpu, cuda or cuda:N.")] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Register a virtual stain to the real section, and score it."""
+    with reporting(verbose):
+        from virtstain.cli.progress import pixel_progress
+        from virtstain.reports.evaluation import check_folder
+
+        options = EvalOptions(
+            register=not no_register,
+            transform=transform,
+            slide_mpp=slide_mpp,
+            real_mpp=real_mpp,
+            virtual_mpp=virtual_mpp,
+            source_mpp=source_mpp,
+            chromogens=tuple(chromogen or ()),
+            field_size=field_size,
+            levels=levels,
+            orientations=orientations,
+            device=device,
+        )
+        if out is not None:
+            check_folder(out, overwrite)
+        with pixel_progress() as show:
+            if pairs and not (real or virtual or source):
+                evaluation = virtstain.evaluate_table(pairs, options, progress=show)
+            elif real and virtual and not pairs:
+                evaluation = virtstain.evaluate(real, virtual, source, options, progress=show)
+            else:
+                raise UsageError("Give either --real and --virtual, or --pairs.")
+        _print(evaluation.summary, json)
+        if out is None:
+            say("--out DIR saves these scores, with a report in pictures.")
+        else:
+            say(f"Report: {virtstain.save_report(evaluation, out, overwrite)}", "green")
+    if evaluation.failed:
+        raise Exit(SOME_FAILED)
+
+
+def _print(summary: dict[str, Any], json: bool) -> None:
+    if json:
+        print_json(summary)
+    else:
+        header, *rows = tables.overall(summary)
+        print_table(rows, header)
+        for group in ("slides", "patients"):
+            header, *rows = tables.by_group(summary, group)
+            if 1 < len(rows) <= _MOST_ROWS and (
+                group == "slides" or summary[group].keys() != summary["slides"].keys()
+            ):
+                print()
+                print_table(rows, header)
+    for line in (*tables.comparisons(summary), tables.method(summary)):
+        say(line)
+    for line in tables.concerns(summary):
+        say(f"Warning: {line}", "yellow")

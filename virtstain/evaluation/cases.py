@@ -1,0 +1,143 @@
+"""Which real section goes with which virtual slides: from paths, from folders, or from a table."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from virtstain.errors import SlideError, TableError, UsageError
+from virtstain.evaluation.options import EvalOptions
+from virtstain.slides.writers.formats import has_image_suffix, stem_of
+from virtstain.tables import Row, read_table
+
+CONTROL = "source (untranslated)"
+_OUR_PICTURES = (".preview.png", ".overlay.png")
+_PATIENT_COLUMNS = ("patient", "patient_id", "group")
+_MPP_COLUMNS = ("slide_mpp", "real_mpp", "virtual_mpp", "source_mpp")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    patient: str
+    real: Path
+    virtuals: dict[str, Path]
+    """By model. The first is the one that the others are compared with."""
+    source: Path | None
+    options: EvalOptions
+
+
+def cases_from_paths(
+    real: Path, virtuals: Sequence[Path], source: Path | None, options: EvalOptions
+) -> tuple[list[Case], list[str]]:
+    """One case from slides, or many from folders whose slides share names. Also returns warnings."""
+    given = [real, *virtuals, *([source] if source else [])]
+    if missing := [path for path in given if not path.exists()]:
+        raise SlideError(f"{missing[0]} does not exist. Check the path.")
+    models, folders = _distinct_names(virtuals), [_is_collection(path) for path in given]
+
+    def case(name: str, paths: list[Path]) -> Case:
+        return Case(
+            name, name, paths[0], dict(zip(models, paths[1:], strict=False)), source and paths[-1], options
+        )
+
+    if not any(folders):
+        return [case(stem_of(real), given)], []
+    if not all(folders) or options.transform is not None:
+        raise UsageError(
+            "Give only slides, or only folders of slides. --transform is for one pair of slides."
+        )
+    contents = [_slides_in(folder) for folder in given]
+    shared = [key for key in contents[0] if all(key in slides for slides in contents)]
+    if not shared:
+        raise SlideError(
+            f"No slide has the same name in {' and '.join(map(str, given))}. "
+            "Rename them, or list them with --pairs."
+        )
+    paired = set(shared)
+    alone = [str(path) for slides in contents for key, path in slides.items() if key not in paired]
+    warnings = [f"{len(alone)} files have no partner by name, and were not scored: {', '.join(alone[:10])}"]
+    return [
+        case(stem_of(contents[0][k]), [slides[k] for slides in contents]) for k in shared
+    ], warnings * bool(alone)
+
+
+def cases_from_table(path: Path, options: EvalOptions) -> list[Case]:
+    """Paths in the table are relative to its folder."""
+    if options.transform is not None:
+        raise UsageError("--transform is for one pair of slides. Give the table a transform column.")
+    table = read_table(path, ("real",))
+    models = {
+        column: column.removeprefix("virtual_")
+        for column in table.columns
+        if column.startswith("virtual") and column not in _MPP_COLUMNS
+    }
+    if not models:
+        raise TableError(f"{path} has no column named virtual, or virtual_NAME for each model. Add one.")
+    group = next((column for column in _PATIENT_COLUMNS if any(row.text(column) for row in table.rows)), None)
+    has_source = any(row.text("source") for row in table.rows)
+
+    def located(row: Row, column: str) -> Path:
+        return path.parent / Path(_filled(row, column).replace("\\", "/")).expanduser()
+
+    reals = [located(row, "real") for row in table.rows]
+    names = _numbered(
+        [row.text("slide") or name for row, name in zip(table.rows, _distinct_names(reals), strict=True)]
+    )
+    cases, seen, spellings = [], dict[object, str](), dict[str, str]()
+    for row, name, real in zip(table.rows, names, reals, strict=True):
+        virtuals = {model: located(row, column) for column, model in models.items()}
+        if (earlier := seen.setdefault((real, *virtuals.values()), row.where)) != row.where:
+            raise TableError(f"{row.where} repeats {earlier}, and would count twice. Remove one.")
+        own = replace(options, transform=located(row, "transform") if row.text("transform") else None)
+        own = replace(own, **{column: row.number(column) for column in _MPP_COLUMNS if row.text(column)})  # type: ignore[arg-type]
+        patient = spellings.setdefault(_key(_filled(row, group)), row.text(group)) if group else name
+        cases.append(Case(name, patient, real, virtuals, located(row, "source") if has_source else None, own))
+    return cases
+
+
+def _filled(row: Row, column: str) -> str:
+    if not row.text(column):
+        raise TableError(f"{row.where} has nothing under {column}. Fill it in, or remove the row.")
+    return row.text(column)
+
+
+def _is_collection(path: Path) -> bool:
+    return path.is_dir() and not any((path / name).exists() for name in (".zgroup", "zarr.json"))
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _slides_in(folder: Path) -> dict[str, Path]:
+    slides: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if has_image_suffix(path) and not path.name.startswith(".") and not path.name.endswith(_OUR_PICTURES):
+            other = slides.setdefault(_key(stem_of(path)), path)
+            if other != path:
+                raise SlideError(
+                    f"{other} and {path} have the same name. Move one, or list them with --pairs."
+                )
+    return slides
+
+
+def _distinct_names(paths: Sequence[Path]) -> list[str]:
+    """Short names, with their folders' where needed to tell them apart."""
+    names = [path.resolve().name if _is_collection(path) else stem_of(path) for path in paths]
+    counts = Counter(names)
+    return _numbered(
+        [
+            f"{path.absolute().parent.name}/{n}" if counts[n] > 1 else n
+            for path, n in zip(paths, names, strict=True)
+        ]
+    )
+
+
+def _numbered(names: list[str]) -> list[str]:
+    used, numbered = Counter([CONTROL]), []
+    for name in names:
+        used[name] += 1
+        numbered.append(name if used[name] == 1 else f"{name} ({used[name]})")
+    return numbered

@@ -1,0 +1,158 @@
+"""A case's slides laid over one another, in the level-0 pixels of its first virtual slide.
+
+The real section is the one that is warped. The virtual slides keep their own pixels, so interpolation
+neither hides their seams nor counts as their blur.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from virtstain.errors import SlideError
+from virtstain.evaluation.cases import CONTROL, Case
+from virtstain.geometry import Box
+from virtstain.registration.align import align
+from virtstain.registration.frames import Frame
+from virtstain.registration.resample import resample, warp_box
+from virtstain.registration.storage import load_transform
+from virtstain.registration.transform import Transform
+from virtstain.registration.warp import Points, Scaling
+from virtstain.slides.readers.base import Pixels
+from virtstain.slides.slide import Slide, open_among
+from virtstain.slides.tissue import glass_level
+from virtstain.slides.view import View
+
+ASSUMED_MPP = 1.0
+"""For aligned tiles that record no pixel size. Only the nucleus scores depend on it."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    slide: Slide
+    place: Scaling
+    """From the stack's pixels to this slide's level 0."""
+
+    @cached_property
+    def view(self) -> View:
+        return self.slide.scaled(max(self.place.scale, 1))
+
+    @cached_property
+    def glass(self) -> float:
+        return glass_level(self.slide.thumbnail)
+
+    @property
+    def bounds(self) -> Box:
+        """What this slide covers of the stack."""
+        corners = self.place.inverse(np.array(((0, 0), (self.slide.width, self.slide.height)), float))
+        return Box.from_edges(*corners.round().astype(int).ravel().tolist())
+
+    def read(self, box: Box) -> Pixels:
+        return resample(self.view, self.place, box)
+
+
+@dataclass(frozen=True)
+class Stack:
+    layers: dict[str, Layer]
+    """Each model's slide, and last the source under `CONTROL`."""
+    real: Layer
+    """With a transform, its `place` is only its scale."""
+    transform: Transform | None
+    mpp: float
+
+    @property
+    def first(self) -> Layer:
+        return next(iter(self.layers.values()))
+
+    @property
+    def registered(self) -> Layer:
+        """The source if there is one, so that no model influences its own alignment."""
+        return self.layers.get(CONTROL, self.first)
+
+    @property
+    def bounds(self) -> Box:
+        bounds = self.first.bounds
+        for layer in (*self.layers.values(), *(() if self.transform else (self.real,))):
+            bounds = bounds.clip(layer.bounds)
+        return bounds
+
+    def to_real(self, points: Points) -> Points:
+        return (
+            self.transform.to_fixed(self.registered.place(points))
+            if self.transform
+            else self.real.place(points)
+        )
+
+    def read_real(self, box: Box) -> Pixels:
+        if self.transform is None:
+            return self.real.read(box)
+        return warp_box(self.real.view, self.transform.to_fixed, box, self.registered.place)
+
+
+@contextmanager
+def open_stack(case: Case) -> Iterator[Stack]:
+    options = case.options
+    inputs = {model: (path, options.virtual_mpp) for model, path in case.virtuals.items()}
+    inputs |= {CONTROL: (case.source, options.source_mpp)} if case.source else {}
+    with ExitStack() as opened:
+        real = opened.enter_context(open_among(case.real, options.real_mpp, options.slide_mpp))
+        slides = {
+            name: opened.enter_context(open_among(*given, options.slide_mpp))
+            for name, given in inputs.items()
+        }
+        first = next(iter(slides.values()))
+        layers = {
+            name: Layer(
+                slide, _placed(first, slide, same_scan=name == CONTROL or slide.provenance is not None)
+            )
+            for name, slide in slides.items()
+        }
+        moving, transform = layers.get(CONTROL, Layer(first, Scaling())), None
+        if not options.register:
+            place = moving.place.then(_placed(moving.slide, real, same_scan=False))
+            mpp = _share_pixel_size([*layers.values(), Layer(real, place)], ASSUMED_MPP)
+        else:
+            _share_pixel_size(list(layers.values()), None)
+            if options.transform is None:
+                transform = align(real, moving.slide)
+            else:
+                transform = load_transform(options.transform).for_slides(real, moving.slide)
+            mpp = transform.moving.frame.mpp * moving.place.scale
+            place = Scaling(scale=moving.place.scale / transform.zoom)
+        yield Stack(layers, Layer(real, place), transform, mpp)
+
+
+def _placed(start: Slide, end: Slide, same_scan: bool) -> Scaling:
+    """From one slide's pixels to another's: by their records, else by their sizes."""
+    frames = [Frame.with_mpp(slide, slide.mpp or ASSUMED_MPP) for slide in (start, end)]
+    if (recorded := frames[0].into(frames[1])) is not None:
+        return recorded
+    made_from = frames[0].source
+    if same_scan and made_from is not None:
+        raise SlideError(
+            f"{start.path} and {end.path} do not come from the same scan, by virtstain's record. "
+            "Give the source that was stained, and virtual slides of that source."
+        )
+    if made_from is not None and (made_from.width, made_from.height) == (end.width, end.height):
+        return Scaling(made_from.x, made_from.y, made_from.downsample)
+    scale = end.width / start.width
+    sizes_agree = scale == 1 or not (start.mpp and end.mpp) or abs(scale * end.mpp / start.mpp - 1) < 0.03
+    if abs(start.height * scale - end.height) > 2 * max(scale, 1) + 0.002 * end.height or not sizes_agree:
+        raise SlideError(
+            f"{start.path} ({start.width} x {start.height} px) and {end.path} ({end.width} x "
+            f"{end.height} px) "
+            f"do not cover the same area. Virtual slides must cover their source, and --no-register needs "
+            "aligned images."
+        )
+    return Scaling(scale=scale)
+
+
+def _share_pixel_size(layers: list[Layer], default: float | None) -> float:
+    """Give slides that record no pixel size the one that follows from another's. Returns the stack's."""
+    mpp = next((layer.slide.mpp * layer.place.scale for layer in layers if layer.slide.mpp), default)
+    for layer in layers:
+        if layer.slide.mpp is None and mpp is not None:
+            layer.slide.mpp = mpp / layer.place.scale
+    return mpp or 0

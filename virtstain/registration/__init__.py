@@ -1,0 +1,1 @@
+"""Aligning serial sections, with no learned weights and no hints."""

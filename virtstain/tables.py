@@ -1,0 +1,112 @@
+"""CSV files as spreadsheets save them, in and out."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from virtstain.errors import TableError
+from virtstain.files import write_whole
+
+MAX_BYTES = 1 << 29
+_SEPARATORS = ",;\t|"
+_MAX_TITLE_ROWS = 50
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def column_key(title: str) -> str:
+    """`Patient ID` and `patient_id` are one column."""
+    return re.sub(r"[\s_-]+", "_", title.strip().lower())
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    """The file and line, for messages."""
+    cells: list[str]
+    columns: dict[str, int]
+    separator: str
+
+    def text(self, column: str) -> str:
+        """Empty if the table has no such column."""
+        return self.cells[self.columns[column]] if column in self.columns else ""
+
+    def number(self, column: str) -> float:
+        given = self.text(column)
+        text = given.replace("\u2212", "-")
+        if self.separator != ";" and re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
+            raise TableError(
+                f"{self.where}: {column} is {given!r}, whose comma may be decimal or not. Use a point."
+            )
+        text = text.replace(",", ".")
+        if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
+            raise TableError(
+                f"{self.where}: {column} is {given!r}. Give a plain number, without units or grouping."
+            )
+        return float(text)
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    columns: dict[str, int]
+    rows: list[Row]
+
+
+def read_table(path: Path, required: Sequence[str]) -> Table:
+    """The header is the first row that names every `required` column. Empty rows are passed over."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise TableError(f"{path} is over {MAX_BYTES >> 20} MB. Split it.")
+        text = path.read_text("utf-8-sig")
+        for separator in _SEPARATORS:
+            reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+            lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+            for _, header in islice(lines, _MAX_TITLE_ROWS):
+                if set(required) <= set(map(column_key, header)):
+                    return _table(path, header, lines, separator)
+    except OSError as error:
+        raise TableError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    except (UnicodeError, csv.Error) as error:
+        raise TableError(f"{path} is not CSV text in UTF-8 ({error}). Save it as 'CSV UTF-8'.") from error
+    raise TableError(f"{path} has no header row with the columns {', '.join(required)}. Add one.")
+
+
+def _table(path: Path, header: list[str], lines: Iterable[tuple[int, list[str]]], separator: str) -> Table:
+    keys = [column_key(title) for title in header]
+    if repeated := [key for key in keys if key and keys.count(key) > 1]:
+        raise TableError(f"{path} has two columns named {repeated[0]}. Rename one.")
+    columns, rows = {key: index for index, key in enumerate(keys) if key}, []
+    for number, cells in lines:
+        if any(cells[len(header) :]):
+            raise TableError(
+                f"{path}, line {number}, has more cells than the header. "
+                f"Quote any cell that holds {separator!r}."
+            )
+        if any(cells) and cells != header:
+            rows.append(
+                Row(f"{path}, line {number}", (cells + [""] * len(header))[: len(header)], columns, separator)
+            )
+    if not rows:
+        raise TableError(f"{path} has no rows below its header.")
+    return Table(header, columns, rows)
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, header))
+    writer.writerows(map(_cell, row) for row in rows)
+    write_whole(path, text.getvalue().encode(errors="replace"))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.9g}" if math.isfinite(value) else ""
+    # A spreadsheet would run such text as a formula.
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula and not _NUMBER.fullmatch(str(value)) else value
