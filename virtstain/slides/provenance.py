@@ -25,7 +25,7 @@ class Chromogen(Record):
 
 
 CHROMOGENS = {
-    "dab": Chromogen(name="DAB", rgb=(149, 108, 79)),
+    "dab": Chromogen(name="DAB", rgb=(170, 109, 79)),  # the vector of Ruifrok and Johnston (2001)
     "red": Chromogen(name="red", rgb=(205, 75, 100)),
 }
 
