@@ -98,4 +98,5 @@ def _page(evaluation: "Evaluation") -> str:
 
 
 def _inline(picture: bytes) -> str:
-    return f"data:image/{'png' if picture[1:4] == b'PNG' else 'jpeg'};base64,{base64.b64encode(picture).decode()}"
+    kind = "png" if picture[1:4] == b"PNG" else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
