@@ -41,5 +41,5 @@ def test_doubtful_tables_are_refused_by_cause(tmp_path, text, cause):
 
 
 def test_text_never_becomes_a_formula(tmp_path):
-    write_table(tmp_path / "a.csv", ["=a", "b", "c", "d"], [["@SUM(1)", -1.5, "-2", float("nan")]])
-    assert (tmp_path / "a.csv").read_text() == "'=a,b,c,d\n'@SUM(1),-1.5,-2,\n"
+    write_table(tmp_path / "a.csv", ["=a", "b", "c", "d"], [["@SUM(1)", -1.5, "++", float("nan")]])
+    assert (tmp_path / "a.csv").read_text() == "'=a,b,c,d\n'@SUM(1),-1.5,++,\n"

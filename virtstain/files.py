@@ -72,7 +72,7 @@ def protect(output: Path, inputs: Iterable[Path]) -> None:
     for path in inputs:
         source = path.resolve()
         nested = target.is_relative_to(source) or source.is_relative_to(target)
-        if nested or (target.exists() and source.exists() and target.samefile(source)):
+        if nested or (os.path.lexists(target) and source.exists() and target.samefile(source)):
             raise OutputError(f"{output} would change the input {path}. Choose another output.")
 
 

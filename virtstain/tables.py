@@ -16,6 +16,8 @@ MAX_BYTES = 1 << 29
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 50
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_HARMLESS = re.compile(rf"[+/-]+|{_NUMBER.pattern}( ?[^\W\d]+|%)?")
+"""Grades such as ++, and numbers with a unit."""
 
 
 def column_key(title: str) -> str:
@@ -98,7 +100,7 @@ def _table(path: Path, header: list[str], lines: Iterable[tuple[int, list[str]]]
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    writer = csv.writer(text, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
     writer.writerow(map(_cell, header))
     writer.writerows(map(_cell, row) for row in rows)
     write_whole(path, text.getvalue().encode(errors="replace"))
@@ -109,4 +111,4 @@ def _cell(value: object) -> object:
         return f"{value:.9g}" if math.isfinite(value) else ""
     # A spreadsheet would run such text as a formula.
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula and not _NUMBER.fullmatch(str(value)) else value
+    return f"'{value}" if is_formula and not _HARMLESS.fullmatch(str(value)) else value

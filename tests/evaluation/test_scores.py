@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import virtstain
+from benchmarks.registration import turned
 from tests.helpers import run_infer, write_tiff
 from virtstain import Box, EvalOptions, Specimen
 from virtstain.errors import RegistrationError, SlideError
@@ -158,3 +159,24 @@ def test_infer_then_eval_on_the_pancreas_says_that_it_was_trained_on(shared, tmp
         assert summary["cwssim"]["mean"] > summary["chance"]["mean"] + 0.1
         assert (list(summary["markers"]), summary["trained_on"]) == (["red", "DAB"], ["pancreas-ck7-p40"])
         assert "training data" in summary["warnings"][0]
+
+
+@pytest.mark.parametrize("degrees", [0, 35])
+def test_a_real_section_that_covers_only_part_is_scored_on_that_part(tmp_path, degrees):
+    real = turned(section()[250:750, 700:1300], degrees, mirror=False)[0]
+    summary = score(tmp_path, section(), real, options=EvalOptions())
+    assert summary["cwssim"]["mean"] > 0.95
+    assert summary["registration"]["real"]["moving_matched_share"] < 0.45
+
+
+def test_eosin_is_not_taken_for_dab(tmp_path):
+    summary = score(tmp_path, section("he"), options=EvalOptions(register=False))
+    assert summary["markers"]["DAB"]["virtual_area"] < 0.01
+
+
+def test_tiles_of_two_sizes_need_their_pixel_sizes(tmp_path):
+    paths = [
+        write_tiff(tmp_path / f"{n}.tif", section()[400 : 400 + n, 900 : 900 + n], None) for n in (256, 128)
+    ]
+    with pytest.raises(SlideError, match="pixel sizes"):
+        virtstain.evaluate(*paths, options=ALIGNED)

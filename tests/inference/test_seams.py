@@ -80,6 +80,7 @@ def test_blocks_and_forgotten_cells_leave_no_seam(tiny, long_slide, tmp_path, mo
 def test_the_gpus_layout_and_windows_give_the_same_pixels(tiny, small_slide, whole, tmp_path, monkeypatch):
     monkeypatch.setattr(stainers, "layout_for", lambda _: MATRIX_UNITS)
     monkeypatch.setattr(stainers, "Planner", lambda overhead, any_shape: Planner(overhead, False))
+    monkeypatch.setattr(stainers, "CellStatistics", lambda *given: local.CellStatistics(*given[:-1], batch=7))
     for norm, model in tiny.items():
         assert worst(stain(small_slide, tmp_path / f"{norm}.png", model), whole[norm, True]) <= 1
 

@@ -48,14 +48,16 @@ def test_a_field_of_one_tiles_statistics_gives_that_tiles_output(layout, down, u
     pixels, m = window(core, fast.margin), fast.margin
     table = AloneGenerator(generator, CPU, careful=False).statistics(pixels[None])[None]
     channels = [unit.conv.out_channels for _, unit in generator.named_units()]
-    output = fast(pixels, core, FieldNormaliser(table, Box(0, 0, 1, 1), 256, channels)).tanh()
+    output = fast(pixels, core, FieldNormaliser(table, Box(0, 0, 1, 1), 256, core.grow(m), channels)).tanh()
     torch.testing.assert_close(output, generator(to_input(pixels[None]))[:, :, m:-m, m:-m], atol=1e-3, rtol=0)
 
 
 def test_the_field_is_bilinear_between_cell_centres():
     table = torch.rand(3, 4, 2, 5, generator=torch.Generator().manual_seed(0)) + 0.5
     x = torch.ones(1, 5, 17, 25).contiguous(memory_format=torch.channels_last)
-    output = FieldNormaliser(table, Box(2, 1, 4, 3), 32, [5])(x, 0, Place(20, 12, span=4), relu=False)
+    output = FieldNormaliser(table, Box(2, 1, 4, 3), 32, Box(64, 32, 128, 96), [5])(
+        x, 0, Place(20, 12, span=4), relu=False
+    )
     mean, deviation = F.interpolate(table.permute(2, 3, 0, 1), (17, 25), mode="bilinear", align_corners=True)
     torch.testing.assert_close(output[0], (1 - mean) / deviation)
 

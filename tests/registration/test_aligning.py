@@ -1,3 +1,5 @@
+import json
+
 import cv2
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from benchmarks.registration import LANDMARK_TARGETS, landmark_error, turned, un
 from tests.helpers import load, write_tiff
 from virtstain import RegisterOptions, Specimen
 from virtstain.errors import RegistrationError
+from virtstain.registration.annotations import Shapes
 from virtstain.registration.transform import LEFT_OUT
 from virtstain.registration.warp import Scaling, Warp, apply, lattice
 
@@ -60,6 +63,10 @@ def test_fragments_are_matched_one_by_one_and_control_tissue_is_left_out(tmp_pat
         assert np.median(errors(transform, apply(on_ihc[seed], inside), apply(on_he[seed], inside))) < 2.5
     assert (transform.fixed.label_at(apply(on_ihc[9], inside)) == LEFT_OUT).all()
     assert transform.fixed.matched_share == pytest.approx(0.75, abs=0.07)
+    line = {"type": "LineString", "coordinates": [apply(on_he[seed], inside[0]).tolist() for seed in (2, 3)]}
+    (tmp_path / "a.json").write_text(json.dumps(line))
+    (warning,) = Shapes(tmp_path / "a.json").write(tmp_path / "b.json", transform.to_fixed)
+    assert "moved apart" in warning
 
 
 def test_a_torn_off_part_is_found_where_it_went(tmp_path):

@@ -3,6 +3,7 @@ import json
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -128,3 +129,15 @@ def test_masks_that_cannot_be_meant_are_refused(tmp_path, view):
     for name, cause in causes.items():
         with pytest.raises(SlideError, match=cause):
             read_mask(tmp_path / name, view)
+
+
+def test_boolean_and_label_masks_mean_their_values(tmp_path, view):
+    labels = np.zeros((40, 60), np.uint8)
+    labels[5:15, 20:50] = 1
+    tifffile.imwrite(tmp_path / "bool.tif", labels > 0)
+    tifffile.imwrite(tmp_path / "wide.tif", labels.astype(np.int64))
+    image = Image.fromarray(labels)
+    image.putpalette([255, 255, 255, 255, 0, 0])
+    image.save(tmp_path / "palette.png")
+    for name in ("bool.tif", "wide.tif", "palette.png"):
+        assert np.array_equal(read_mask(tmp_path / name, view).grid, labels)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.helpers import damage_tile, psnr, read_all, tissue, worst, write_tiff
+from tests.helpers import bioformats, damage_tile, psnr, read_all, tissue, tool, worst, write_tiff
 from virtstain import Box, open_slide
 from virtstain.errors import SlideError
 from virtstain.slides.readers.vendor import VendorReader
@@ -209,3 +209,30 @@ def test_a_fingerprint_follows_content_not_place(tmp_path):
     a, b = (write_tiff(tmp_path / name, pixels) for name, pixels in (("a.tif", PIXELS), ("b.tif", ~PIXELS)))
     copy = shutil.copy(a, tmp_path / "c.tif")
     assert open_slide(a).fingerprint == open_slide(copy).fingerprint != open_slide(b).fingerprint
+
+
+def test_labels_are_passed_over_but_a_second_scan_is_not(tmp_path):
+    for name in ("label image", "scene 2"):
+        with tifffile.TiffWriter(tmp_path / f"{name}.ome.tif") as writer:
+            writer.write(PIXELS[:300, :200], metadata={"Name": name, "PhysicalSizeX": 0.5})
+            writer.write(PIXELS, metadata={"PhysicalSizeX": 0.5})
+    assert np.array_equal(read_all(tmp_path / "label image.ome.tif"), PIXELS)
+    with pytest.raises(SlideError, match="2 separate scans"):
+        open_slide(tmp_path / "scene 2.ome.tif")
+
+
+def test_a_leading_thumbnail_is_not_the_slide(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as writer:
+        writer.write(PIXELS[::8, ::8], subfiletype=1)
+        writer.write(PIXELS, tile=(256, 256))
+    assert np.array_equal(read_all(tmp_path / "a.tif"), PIXELS)
+
+
+@pytest.mark.parametrize("writer", ["vips", "vips Q=95", "JPEG-2000", "JPEG-2000 Lossy"])
+def test_other_writers_jpeg2000_keeps_its_colours(tmp_path, writer):
+    source, path = write_tiff(tmp_path / "a.tif", PIXELS), tmp_path / "b.ome.tif"
+    if writer.startswith("vips"):
+        tool("vips", "copy", source, f"{path}[tile,compression=jp2k,{writer[5:] or 'Q=60'}]")
+    else:
+        bioformats("ImageConverter", "-compression", writer, source, path)
+    assert psnr(read_all(path), PIXELS) > 28

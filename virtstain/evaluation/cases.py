@@ -13,14 +13,14 @@ from virtstain.tables import Row, read_table
 
 CONTROL = "source (untranslated)"
 _OUR_PICTURES = (".preview.png", ".overlay.png")
-_PATIENT_COLUMNS = ("patient", "patient_id", "group")
+_PATIENT_COLUMNS = ("patient", "patient_id", "patientid", "patient_no", "patient_number", "group")
 _MPP_COLUMNS = ("slide_mpp", "real_mpp", "virtual_mpp", "source_mpp")
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    patient: str
+    patient: str | None
     real: Path
     virtuals: dict[str, Path]
     """By model. The first is the one that the others are compared with."""
@@ -39,7 +39,7 @@ def cases_from_paths(
 
     def case(name: str, paths: list[Path]) -> Case:
         return Case(
-            name, name, paths[0], dict(zip(models, paths[1:], strict=False)), source and paths[-1], options
+            name, None, paths[0], dict(zip(models, paths[1:], strict=False)), source and paths[-1], options
         )
 
     if not any(folders):
@@ -63,8 +63,8 @@ def cases_from_paths(
     ], warnings * bool(alone)
 
 
-def cases_from_table(path: Path, options: EvalOptions) -> list[Case]:
-    """Paths in the table are relative to its folder."""
+def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list[str]]:
+    """Paths in the table are relative to its folder. Also returns warnings."""
     if options.transform is not None:
         raise UsageError("--transform is for one pair of slides. Give the table a transform column.")
     table = read_table(path, ("real",))
@@ -92,9 +92,18 @@ def cases_from_table(path: Path, options: EvalOptions) -> list[Case]:
             raise TableError(f"{row.where} repeats {earlier}, and would count twice. Remove one.")
         own = replace(options, transform=located(row, "transform") if row.text("transform") else None)
         own = replace(own, **{column: row.number(column) for column in _MPP_COLUMNS if row.text(column)})  # type: ignore[arg-type]
-        patient = spellings.setdefault(_key(_filled(row, group)), row.text(group)) if group else name
+        patient = spellings.setdefault(_key(_filled(row, group)), row.text(group)) if group else None
         cases.append(Case(name, patient, real, virtuals, located(row, "source") if has_source else None, own))
-    return cases
+    warnings = []
+    if group is None and len(cases) > 1:
+        unused = [
+            c
+            for c in table.columns
+            if c not in (*models, *_MPP_COLUMNS, "real", "source", "slide", "transform")
+        ]
+        hint = f" Unused columns: {', '.join(unused)}." * bool(unused)
+        warnings.append(f"{path} has no patient or group column, so each slide counts as a patient.{hint}")
+    return cases, warnings
 
 
 def _filled(row: Row, column: str) -> str:

@@ -17,11 +17,24 @@ STRETCH = (0.7, 1.4)
 deformed."""
 SPOILT = 0.2
 """A field is left out if more than this share of its tissue has no partner, or is stretched."""
-_PROBES = 24
+_PROBES, _LEAST_SIDE = 24, 64
 
 
 def choose_fields(stack: Stack, size: int, least_tissue: float) -> tuple[list[Box], Counter[str]]:
-    """Fields that may hold enough of the real section's tissue, and a count of those left out, by reason."""
+    """Fields that may hold enough of the real section's tissue, and a count of those left out, by reason.
+
+    If every field is left out, as where little more than one overlaps, smaller ones are tried.
+    """
+    boxes, left_out = _fields_of_size(stack, size, least_tissue)
+    size = min(size, max(stack.bounds.shape)) // 2
+    return (
+        choose_fields(stack, size, least_tissue)
+        if left_out and not boxes and size >= _LEAST_SIDE
+        else (boxes, left_out)
+    )
+
+
+def _fields_of_size(stack: Stack, size: int, least_tissue: float) -> tuple[list[Box], Counter[str]]:
     boxes, left_out = list(_grid(stack.bounds, size)), Counter[str]()
     if stack.transform is None:
         return boxes if len(boxes) < 2 else _with_tissue(stack, boxes, least_tissue), left_out

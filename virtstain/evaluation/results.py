@@ -44,7 +44,7 @@ class SlideResult:
     name: str
     patient: str
     inputs: list[Path]
-    mpp: float
+    mpp: float | None
     chromogens: tuple[Chromogen, ...]
     left_out: dict[str, int]
     transform: Transform | None
@@ -64,6 +64,8 @@ class Evaluation:
     models: list[str]
     """With the untranslated source last, if it was given."""
     least_tissue: float
+    grouped_by: str
+    """`patient`, or `slide` where no patients were given."""
     slides: list[SlideResult] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

@@ -60,7 +60,8 @@ def evaluate_table(
 ) -> Evaluation:
     """Like `evaluate`, for the cases that a CSV lists."""
     options = options or EvalOptions()
-    return _evaluate(cases_from_table(Path(pairs), options), options, [], progress)
+    cases, warnings = cases_from_table(Path(pairs), options)
+    return _evaluate(cases, options, warnings, progress)
 
 
 def _evaluate(
@@ -71,7 +72,13 @@ def _evaluate(
     # Apple's GPU has no float64.
     device = device if device.type == "cuda" else torch.device("cpu")
     for least_tissue in (LEAST_TISSUE, _ANY_TISSUE):
-        evaluation = Evaluation(options, models, least_tissue, warnings=list(warnings))
+        evaluation = Evaluation(
+            options,
+            models,
+            least_tissue,
+            "slide" if cases[0].patient is None else "patient",
+            warnings=list(warnings),
+        )
         run = _Run(evaluation, device, progress or (lambda *_: None))
         for case in cases:
             try:
@@ -85,10 +92,11 @@ def _evaluate(
         if evaluation.fields:
             evaluation.summary = summarise(evaluation)
             return evaluation
+        left_out = sum(count for slide in evaluation.slides for count in slide.left_out.values())
         warnings = [*warnings, "No field is a quarter tissue, so fields with any tissue were scored."]
     raise SlideError(
         f"{cases[0].real} has no tissue that the virtual slide covers and matches, so there is nothing "
-        "to score."
+        "to score." + f" {left_out} fields were left out, as distorted or without a partner." * bool(left_out)
     )
 
 
@@ -135,7 +143,7 @@ class _Run:
         ((x, y),) = stack.to_real(np.array([[box.x + box.width / 2, box.y + box.height / 2]])).tolist()
         place = box, (x, y), measured.tissue, measured.levels
         rows = zip(stack.layers, measured.cwssim, chances, measured.seams, measured.scores, strict=True)
-        return [FieldScore(case.name, case.patient, row[0], *place, *row[1:]) for row in rows]
+        return [FieldScore(case.name, case.patient or case.name, row[0], *place, *row[1:]) for row in rows]
 
 
 def _describe(case: Case, stack: Stack, scorer: FieldScorer, left_out: dict[str, int]) -> SlideResult:
@@ -166,7 +174,7 @@ def _describe(case: Case, stack: Stack, scorer: FieldScorer, left_out: dict[str,
     warnings = [message for message, applies in cases.items() if applies]
     return SlideResult(
         name=case.name,
-        patient=case.patient,
+        patient=case.patient or case.name,
         inputs=[part for slide in slides for part in slide.parts],
         mpp=stack.mpp,
         chromogens=scorer.chromogens,

@@ -15,7 +15,7 @@ from torch import Tensor
 from virtstain.errors import SlideError, UsageError
 from virtstain.evaluation.cases import CONTROL
 from virtstain.evaluation.options import EvalOptions
-from virtstain.evaluation.stack import Stack
+from virtstain.evaluation.stack import ASSUMED_MPP, Stack
 from virtstain.geometry import Box
 from virtstain.metrics import cwssim, markers, texture
 from virtstain.metrics.markers import GRAIN, Agreement, Unmixer, pooled
@@ -82,12 +82,16 @@ class Measured:
     pictures: list[Pixels]
 
 
-def chromogens_for(given: Sequence[str], virtual: Slide) -> tuple[Chromogen, ...]:
-    record = virtual.provenance
-    if not given and record is not None and record.model is not None and record.model.chromogens:
-        return record.model.chromogens
-    names = given or [str(record.settings.get("chromogen", "dab")) if record else "dab"]
-    return tuple(map(parse_chromogen, names))
+def chromogens_for(given: Sequence[str], virtuals: Sequence[Slide]) -> tuple[Chromogen, ...]:
+    """Those given, else those that the virtual slides record, else DAB."""
+    records = [slide.provenance for slide in virtuals if slide.provenance]
+    recorded = [r.model.chromogens for r in records if r.model and r.model.chromogens]
+    recorded = recorded or [(parse_chromogen(str(r.settings.get("chromogen", "dab"))),) for r in records]
+    if given or not recorded:
+        return tuple(map(parse_chromogen, given or ["dab"]))
+    if len({frozenset(chromogen.rgb for chromogen in group) for group in recorded}) > 1:
+        raise UsageError("The models record different chromogens. Name the real section's with --chromogen.")
+    return recorded[0]
 
 
 def parse_chromogen(text: str) -> Chromogen:
@@ -133,7 +137,10 @@ class FieldScorer:
 
     def __init__(self, stack: Stack, options: EvalOptions, device: torch.device, least_tissue: float) -> None:
         self._stack, self._options, self._device, self._least_tissue = stack, options, device, least_tissue
-        self.chromogens = chromogens_for(options.chromogens, stack.first.slide)
+        self.chromogens = chromogens_for(
+            options.chromogens, [layer.slide for name, layer in stack.layers.items() if name != CONTROL]
+        )
+        self._mpp = stack.mpp or ASSUMED_MPP
         self._unmix = Unmixer(self.chromogens)
         self._glass = [layer.glass for layer in (stack.real, *stack.layers.values())]
         if not all(layer.slide.is_colour for layer in (stack.real, *stack.layers.values())):
@@ -146,12 +153,12 @@ class FieldScorer:
             raise SlideError(
                 f"{stack.first.slide.path} is under {cwssim.WINDOW} px wide, too small to score."
             )
-        real = _Image(stack.read_real(box), stack.mpp)
+        real = _Image(stack.read_real(box), self._mpp)
         stained = (real.darkest < self._glass[0] - _TISSUE).astype(np.uint8)
         tissue = cv2.morphologyEx(cv2.medianBlur(stained, 3), cv2.MORPH_CLOSE, _GAP) > 0
         if tissue.mean() < self._least_tissue:
             return None
-        images = [real, *(_Image(layer.read(box), stack.mpp) for layer in stack.layers.values())]
+        images = [real, *(_Image(layer.read(box), self._mpp) for layer in stack.layers.values())]
         source = images[-1] if CONTROL in stack.layers else None
         # The source shows exactly where glass is. The real section shows it only roughly.
         empty, level = (source, self._glass[-1]) if source else (real, self._glass[0])
@@ -162,7 +169,7 @@ class FieldScorer:
             nuclei = [Ratio(), Ratio()]
             if source is not None and image is not source:
                 pairs = (source.nuclei, image.nuclei), (image.nuclei, source.nuclei)
-                nuclei = [texture.nuclei_found_again(*pair, stack.mpp) for pair in pairs]
+                nuclei = [texture.nuclei_found_again(*pair, self._mpp) for pair in pairs]
             return Scores(
                 {
                     chromogen.name: markers.agreement(real_amounts[..., n], amount[..., n], tissue)

@@ -19,10 +19,11 @@ from virtstain.registration.frames import Frame
 from virtstain.registration.resample import resample, warp_box
 from virtstain.registration.storage import load_transform
 from virtstain.registration.transform import Transform
-from virtstain.registration.warp import Points, Scaling
+from virtstain.registration.warp import Points, Scaling, lattice
+from virtstain.slides.provenance import Colour
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.slide import Slide, open_among
-from virtstain.slides.tissue import glass_level
+from virtstain.slides.tissue import glass_colour, glass_level
 from virtstain.slides.view import View
 
 ASSUMED_MPP = 1.0
@@ -43,6 +44,10 @@ class Layer:
     def glass(self) -> float:
         return glass_level(self.slide.thumbnail)
 
+    @cached_property
+    def fill(self) -> Colour:
+        return glass_colour(self.slide.thumbnail)
+
     @property
     def bounds(self) -> Box:
         """What this slide covers of the stack."""
@@ -60,7 +65,7 @@ class Stack:
     real: Layer
     """With a transform, its `place` is only its scale."""
     transform: Transform | None
-    mpp: float
+    mpp: float | None
 
     @property
     def first(self) -> Layer:
@@ -74,9 +79,18 @@ class Stack:
     @property
     def bounds(self) -> Box:
         bounds = self.first.bounds
-        for layer in (*self.layers.values(), *(() if self.transform else (self.real,))):
+        for layer in self.layers.values():
             bounds = bounds.clip(layer.bounds)
-        return bounds
+        if self.transform is None:
+            return bounds.clip(self.real.bounds)
+        # Every piece's idea of where the real slide's frame lies.
+        frame = lattice((0, 0), 1 / 8, (9, 9)) * (self.real.slide.width, self.real.slide.height)
+        points = self.registered.place.inverse(
+            np.reshape([warp(frame) for warp in self.transform.warps], (-1, 2))
+        )
+        return bounds.clip(
+            Box.from_edges(*np.append(points.min(0), points.max(0)).round().astype(int).tolist())
+        )
 
     def to_real(self, points: Points) -> Points:
         return (
@@ -88,7 +102,7 @@ class Stack:
     def read_real(self, box: Box) -> Pixels:
         if self.transform is None:
             return self.real.read(box)
-        return warp_box(self.real.view, self.transform.to_fixed, box, self.registered.place)
+        return warp_box(self.real.view, self.transform.to_fixed, box, self.registered.place, self.real.fill)
 
 
 @contextmanager
@@ -112,9 +126,12 @@ def open_stack(case: Case) -> Iterator[Stack]:
         moving, transform = layers.get(CONTROL, Layer(first, Scaling())), None
         if not options.register:
             place = moving.place.then(_placed(moving.slide, real, same_scan=False))
-            mpp = _share_pixel_size([*layers.values(), Layer(real, place)], ASSUMED_MPP)
+            everything = [*layers.values(), Layer(real, place)]
+            mpp = _share_pixel_size(everything)
+            for layer in everything if mpp is None else ():
+                layer.slide.mpp = ASSUMED_MPP / layer.place.scale
         else:
-            _share_pixel_size(list(layers.values()), None)
+            _share_pixel_size(list(layers.values()))
             if options.transform is None:
                 transform = align(real, moving.slide)
             else:
@@ -126,7 +143,7 @@ def open_stack(case: Case) -> Iterator[Stack]:
 
 def _placed(start: Slide, end: Slide, same_scan: bool) -> Scaling:
     """From one slide's pixels to another's: by their records, else by their sizes."""
-    frames = [Frame.with_mpp(slide, slide.mpp or ASSUMED_MPP) for slide in (start, end)]
+    frames = [Frame.of(slide, slide.mpp or ASSUMED_MPP) for slide in (start, end)]
     if (recorded := frames[0].into(frames[1])) is not None:
         return recorded
     made_from = frames[0].source
@@ -138,21 +155,25 @@ def _placed(start: Slide, end: Slide, same_scan: bool) -> Scaling:
     if made_from is not None and (made_from.width, made_from.height) == (end.width, end.height):
         return Scaling(made_from.x, made_from.y, made_from.downsample)
     scale = end.width / start.width
-    sizes_agree = scale == 1 or not (start.mpp and end.mpp) or abs(scale * end.mpp / start.mpp - 1) < 0.03
+    # Without pixel sizes, only a stain and its source are known to show the same area at any size.
+    sizes_agree = scale == 1 or (
+        abs(scale * end.mpp / start.mpp - 1) < 0.03 if start.mpp and end.mpp else same_scan
+    )
     if abs(start.height * scale - end.height) > 2 * max(scale, 1) + 0.002 * end.height or not sizes_agree:
         raise SlideError(
             f"{start.path} ({start.width} x {start.height} px) and {end.path} ({end.width} x "
             f"{end.height} px) "
-            f"do not cover the same area. Virtual slides must cover their source, and --no-register needs "
-            "aligned images."
+            "are not known to cover the same area. Virtual slides must cover their source, and "
+            "--no-register needs "
+            "aligned images of one size, or with their pixel sizes."
         )
     return Scaling(scale=scale)
 
 
-def _share_pixel_size(layers: list[Layer], default: float | None) -> float:
+def _share_pixel_size(layers: list[Layer]) -> float | None:
     """Give slides that record no pixel size the one that follows from another's. Returns the stack's."""
-    mpp = next((layer.slide.mpp * layer.place.scale for layer in layers if layer.slide.mpp), default)
+    mpp = next((layer.slide.mpp * layer.place.scale for layer in layers if layer.slide.mpp), None)
     for layer in layers:
         if layer.slide.mpp is None and mpp is not None:
             layer.slide.mpp = mpp / layer.place.scale
-    return mpp or 0
+    return mpp

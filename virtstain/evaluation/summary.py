@@ -28,7 +28,7 @@ def summarise(evaluation: Evaluation) -> Summary:
     source = _with_groups(control) if control else None
     models = {name: _with_groups(fields) for name, fields in by_model.items()}
     for name, summary in models.items():
-        summary["findings"] = findings(summary, source)
+        summary["findings"] = findings(summary, source, evaluation.options.register)
         summary["trained_on"] = [slide.name for slide in evaluation.slides if name in slide.trained_on]
     baseline, *others = by_model
     summary = {
@@ -85,9 +85,11 @@ def compare(baseline: Sequence[FieldScore], model: Sequence[FieldScore]) -> Summ
     }
 
 
-def findings(model: Summary, source: Summary | None) -> dict[str, str]:
+def findings(model: Summary, source: Summary | None, registered: bool) -> dict[str, str]:
     """Plain faults, by name. Their absence proves nothing."""
     score, chance = model["cwssim"]["mean"], model["chance"]["mean"]
+    # Only the source shows exactly where glass is. A serial section has other holes and outlines.
+    much_glass = 0.5 if registered and source is None else 0.05
     found = {
         "chance": (score < chance + 0.02, f"CW-SSIM ({score:.2f}) is no better than chance ({chance:.2f})."),
         "control": (
@@ -100,7 +102,10 @@ def findings(model: Summary, source: Summary | None) -> dict[str, str]:
             f"It has {model['detail_4px']:.0%} of the real section's fine detail.",
         ),
         "seams": (model["seamed_fields"] >= 0.25, f"{model['seamed_fields']:.0%} of its fields have a seam."),
-        "glass": (model["stain_on_glass"] > 0.05, f"{model['stain_on_glass']:.0%} of the glass is stained."),
+        "glass": (
+            model["stain_on_glass"] > much_glass,
+            f"{model['stain_on_glass']:.0%} of the glass is stained.",
+        ),
         "nuclei lost": (
             model["nuclei_kept"] < 0.7,
             f"It keeps {model['nuclei_kept']:.0%} of the source's nuclei.",
@@ -161,7 +166,8 @@ def _parameters(evaluation: Evaluation) -> Summary:
         "orientations": evaluation.options.orientations,
         "k": 0,
         "field_px": sorted({(f.box.width, f.box.height) for f in fields}),
-        "mpp": sorted({round(slide.mpp, 3) for slide in evaluation.slides}),
+        "mpp": sorted({round(slide.mpp, 3) for slide in evaluation.slides if slide.mpp}),
+        "grouped_by": evaluation.grouped_by,
         "least_tissue": evaluation.least_tissue,
         "chromogens": list(chromogens.values()),
         "marker_threshold_od": markers.THRESHOLD,

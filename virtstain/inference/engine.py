@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from virtstain.geometry import Box
-from virtstain.inference.stainers import Stainer, Window
+from virtstain.inference.stainers import Stainer
 from virtstain.inference.transfer import Arriving
 from virtstain.nets.devices import running_on
 from virtstain.slides.mask import TissueMask
@@ -54,11 +54,8 @@ class Engine:
         def encode(stained: Stained) -> EncodedBlock:
             return pyramid.encode(self._on_canvas(stained[0].block), self._compose(*stained))
 
-        def read(task: Task) -> list[Window]:
-            return [self._stainer.read(core) for core in task.cores]
-
         with (
-            ahead(read, tasks) as blocks,
+            ahead(self._stainer.read, (task.cores for task in tasks)) as blocks,
             Behind(encode, pyramid.commit) as writer,
             running_on(self._stainer.target),
         ):

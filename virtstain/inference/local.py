@@ -4,7 +4,8 @@ A cell's value depends on the slide alone: never on windows, the region, the mas
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import cv2
@@ -21,8 +22,17 @@ from virtstain.slides.slide import Slide
 from virtstain.slides.view import View
 
 Cell = tuple[int, int]
-Tiles = dict[Cell, Tensor | None]
-"""Cells' pixels, ready to be sent; None for a flat cell."""
+
+
+@dataclass
+class Tiles:
+    """Cells that were read together, and are measured together."""
+
+    varied: list[Cell] = field(default_factory=list)
+    pixels: Tensor | None = None
+    """Those of the varied cells, ready to be sent."""
+    flat: list[Cell] = field(default_factory=list)
+
 
 FLAT = 4.0
 """A cell whose pixels deviate by fewer grey levels is bare glass. Its own statistics would blow up its noise
@@ -46,58 +56,66 @@ class CellStatistics:
         return inside.grow(self._size // 2).cells(self._size).clip(self._grid)
 
     def read(self, cells: Iterable[Cell]) -> Tiles:
-        """Read those of `cells` that have not been measured yet. Safe from reader threads."""
-        boxes = {cell: self._box(cell) for cell in cells if cell not in self._known}
+        """Read the unmeasured among `cells`, and the neighbours of flat ones. Safe from any thread."""
+        wanted = set(cells)
+        found = self._pixels(wanted)
+        flat = [cell for cell in wanted if found.get(cell, self._known.get(cell, False)) is None]
+        found |= self._pixels({near for cell in flat for near in self._around(cell)} - wanted)
+        varied = {cell: tile for cell, tile in found.items() if tile is not None}
+        pixels = self._transfer.stage(np.stack(list(varied.values()))) if varied else None
+        return Tiles(list(varied), pixels, [cell for cell in found if cell not in varied])
+
+    def table(self, cells: Box, tiles: Tiles) -> Tensor:
+        """(rows, columns, 2, channels), using `tiles` that were read ahead."""
+        wanted = list(cells.points())
+        self._measure(tiles)
+        self._measure(self.read(wanted))  # nothing, unless they were forgotten meanwhile
+
+        def value(cell: Cell) -> Tensor:
+            self._known.move_to_end(cell)
+            if (own := self._known[cell]) is not None:
+                return own
+            found = [known for near in self._around(cell) if (known := self._known[near]) is not None]
+            return torch.stack(found).mean(0) if found else self._reference
+
+        table = torch.stack([value(cell) for cell in wanted]).unflatten(0, cells.shape)
+        while len(self._known) > _KEPT_CELLS:
+            self._known.popitem(last=False)
+        return table
+
+    def _around(self, cell: Cell) -> Iterator[Cell]:
+        return Box(*cell, 1, 1).grow(1).clip(self._grid).points()
+
+    def _pixels(self, cells: set[Cell]) -> dict[Cell, Pixels | None]:
+        """Of the cells that are not measured yet; None for a flat one."""
+        boxes = {cell: self._box(cell) for cell in sorted(cells) if cell not in self._known}
         if not boxes:
             return {}
         around = Box.around(boxes.values())
         pixels = self._view.read(around, "reflect")
-        tiles = {cell: np.ascontiguousarray(pixels[box.within(around)]) for cell, box in boxes.items()}
-        return {cell: None if _is_flat(tile) else self._transfer.stage(tile) for cell, tile in tiles.items()}
+        tiles = {cell: pixels[box.within(around)] for cell, box in boxes.items()}
+        return {cell: None if _is_flat(tile) else tile for cell, tile in tiles.items()}
 
-    def table(self, cells: Box, tiles: Tiles) -> Tensor:
-        """(rows, columns, 2, channels), using `tiles` that were read ahead."""
-        own = self._measure(list(cells.points()), tiles)
-        near = {
-            cell: list(Box(*cell, 1, 1).grow(1).clip(self._grid).points())
-            for cell in own
-            if own[cell] is None
-        }
-        around = (
-            self._measure(sorted({cell for group in near.values() for cell in group} - own.keys()), {}) | own
-        )
-
-        def value(cell: Cell) -> Tensor:
-            found = [v for other in near.get(cell, [cell]) if (v := around[other]) is not None]
-            return (
-                self._reference if not found else found[0] if len(found) == 1 else torch.stack(found).mean(0)
-            )
-
-        return torch.stack([value(cell) for cell in own]).unflatten(0, cells.shape)
-
-    def _measure(self, cells: list[Cell], tiles: Tiles) -> dict[Cell, Tensor | None]:
-        tiles = tiles | self.read(cell for cell in cells if cell not in tiles)
-        values = {cell: self._known.pop(cell, None) for cell in cells if cell in self._known}
-        fresh = {cell: tile for cell in cells if cell not in values and (tile := tiles[cell]) is not None}
-        values |= zip(fresh, self._run(list(fresh.values())), strict=True)
-        values = {cell: values.get(cell) for cell in cells}
-        self._known.update(values)
-        while len(self._known) > _KEPT_CELLS:
-            self._known.popitem(last=False)
-        return values
+    def _measure(self, tiles: Tiles) -> None:
+        """Use `tiles` up."""
+        fresh = {cell: n for n, cell in enumerate(tiles.varied) if cell not in self._known}
+        if fresh and tiles.pixels is not None:
+            sent = self._transfer.send(tiles.pixels)
+            self._known.update(zip(fresh, self._run([sent[n] for n in fresh.values()]), strict=True))
+        self._known.update(dict.fromkeys(tiles.flat))
+        tiles.varied, tiles.pixels, tiles.flat = [], None, []
 
     def _run(self, tiles: list[Tensor]) -> list[Tensor]:
         values: list[Tensor] = []
-        while waiting := tiles[len(values) :]:
-            # Powers of four keep the number of shapes that cuDNN tunes small.
-            count = min(self._batch, 4 ** ((len(waiting).bit_length() - 1) // 2))
+        while waiting := tiles[len(values) :][: self._batch]:
+            # Always a full batch, so that cuDNN has one shape to tune.
+            batch = torch.stack(waiting + waiting[:1] * (self._batch - len(waiting)))
             try:
-                batch = torch.stack([self._transfer.send(tile) for tile in waiting[:count]])
-                values += self._net.statistics(batch).unbind()
+                values += self._net.statistics(batch)[: len(waiting)].unbind()
             except (RuntimeError, MemoryError) as error:
-                if count == 1 or not is_out_of_memory(error):
+                if self._batch == 1 or not is_out_of_memory(error):
                     raise
-                self._batch = max(count // 4, 1)
+                self._batch //= 2
         return values
 
     @cached_property
@@ -108,7 +126,8 @@ class CellStatistics:
         window = (max(round(self._size / scale), 2),) * 2
         variance = cv2.blur(green * green, window) - cv2.blur(green, window) ** 2
         x, y = (int((index + 0.5) * scale - self._size / 2) for index in cv2.minMaxLoc(variance)[3])
-        return self._run([self._transfer.stage(self._view.read(self._inside(x, y), "reflect"))])[0]
+        tile = self._transfer.stage(self._view.read(self._inside(x, y), "reflect"))
+        return self._run([self._transfer.send(tile)])[0]
 
     def _box(self, cell: Cell) -> Box:
         return self._inside(cell[0] * self._size, cell[1] * self._size)

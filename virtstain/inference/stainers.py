@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from virtstain.slides.view import View
 from virtstain.slides.writers.container import TILE
 
 _LEAST_CORE = 64
-_CELL_BATCH_PIXELS = 1 << 22
+_CELL_BATCH_PIXELS = 3 << 19
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Window:
     core: Box
     seen: Box
     pixels: Tensor
-    cells: Tiles = field(default_factory=dict)
+    cells: Tiles = field(default_factory=Tiles)
 
 
 class Stainer(ABC):
@@ -58,9 +58,12 @@ class Stainer(ABC):
     def plan(self, block: Box, needed: NDArray[np.bool_] | None) -> list[Box]:
         """Cores that cover the `needed` mask cells of a block of the view."""
 
+    def read(self, cores: list[Box]) -> list[Window]:
+        """One block's windows. Safe from reader threads."""
+        return [self._window(core) for core in cores]
+
     @abstractmethod
-    def read(self, core: Box) -> Window:
-        """Safe from reader threads."""
+    def _window(self, core: Box) -> Window: ...
 
     @abstractmethod
     def run(self, window: Window) -> Iterator[tuple[Box, Arriving]]:
@@ -110,7 +113,7 @@ class FoldedStainer(Stainer):
         cores = [core.align(STRIDE) for core in self._planner.cores(block, needed)]
         return [part for core in cores for part in self._cut(core) if part.clip(block).area]
 
-    def read(self, core: Box) -> Window:
+    def _window(self, core: Box) -> Window:
         seen = core.grow(self._net.margin)
         return Window(core, seen, self.transfer.stage(self.view.read(seen, "reflect")))
 
@@ -160,14 +163,16 @@ class LocalStainer(FoldedStainer):
         batch = 1 if self.target.device.type == "cpu" else max(_CELL_BATCH_PIXELS // self._cell_size**2, 1)
         self._cells = CellStatistics(slide, view, self._cell_size, self._alone, self.transfer, batch)
 
-    def read(self, core: Box) -> Window:
-        window = super().read(core)
-        window.cells.update(self._cells.read(self._cells.cells_for(window.seen).points()))
-        return window
+    def read(self, cores: list[Box]) -> list[Window]:
+        windows = super().read(cores)
+        tiles = self._cells.read(cell for w in windows for cell in self._cells.cells_for(w.seen).points())
+        return [replace(window, cells=tiles) for window in windows]
 
     def _normaliser(self, window: Window) -> FieldNormaliser:
         cells = self._cells.cells_for(window.seen)
-        return FieldNormaliser(self._cells.table(cells, window.cells), cells, self._cell_size, self._channels)
+        return FieldNormaliser(
+            self._cells.table(cells, window.cells), cells, self._cell_size, window.seen, self._channels
+        )
 
 
 class TileStainer(Stainer):
@@ -201,7 +206,7 @@ class TileStainer(Stainer):
         cells = block.cells(CELL)
         return [c for c in cores if needed is None or needed[c.clip(block).cells(CELL).within(cells)].any()]
 
-    def read(self, core: Box) -> Window:
+    def _window(self, core: Box) -> Window:
         seen = _box(self._columns[range(core.x, core.right)], self._rows[range(core.y, core.bottom)])
         return Window(core, seen, self.transfer.stage(self.view.read(seen)))
 

@@ -10,7 +10,7 @@ from skimage.color import rgb_from_hed
 
 from virtstain.errors import UsageError
 from virtstain.metrics.tally import Correlation, Ratio
-from virtstain.slides.provenance import Chromogen
+from virtstain.slides.provenance import CHROMOGENS, Chromogen
 from virtstain.slides.readers.base import Pixels
 
 Amounts = NDArray[np.float32]
@@ -53,19 +53,30 @@ class Unmixer:
     """Separates one or two chromogens from a haematoxylin counterstain."""
 
     def __init__(self, chromogens: Sequence[Chromogen]) -> None:
-        dyes = [rgb_from_hed[0], *(-np.log10((np.array(c.rgb) + 1) / 256) for c in chromogens)]
-        vectors = np.array([dye / max(np.linalg.norm(dye), 1e-9) for dye in dyes])
-        if not 2 <= len(vectors) <= 3 or np.linalg.cond(vectors) > 50:
+        dyes = [rgb_from_hed[0], *map(_density, chromogens)]
+        if len(dyes) == 2:
+            # A third dye, red or DAB, takes up eosin and other colours that would count as the chromogen.
+            others = map(_density, CHROMOGENS.values())
+            dyes.append(min(others, key=lambda third: float(np.linalg.cond(_unit([*dyes, third])))))
+        if len(dyes) != 3 or np.linalg.cond(_unit(dyes)) > 50:
             raise UsageError(
                 "RGB can tell apart haematoxylin and one or two chromogens of clearly other colours, not "
                 f"{', '.join(c.name for c in chromogens) or 'none'}. Choose them with --chromogen."
             )
-        self._matrix = np.linalg.pinv(vectors)[:, 1:].astype(np.float32)
+        self._matrix = np.linalg.inv(_unit(dyes))[:, 1 : 1 + len(chromogens)].astype(np.float32)
 
     def __call__(self, pixels: Pixels, glass: float) -> Amounts:
         """(rows, columns, chromogens) optical densities, in squares of `GRAIN` pixels."""
         density = np.log10((glass + 1) / np.arange(1, 257).clip(8)).astype(np.float32)
         return (pooled(cv2.LUT(pixels, density), GRAIN) @ self._matrix).clip(0)
+
+
+def _density(chromogen: Chromogen) -> np.ndarray:
+    return -np.log10((np.array(chromogen.rgb) + 1) / 256)
+
+
+def _unit(dyes: list[np.ndarray]) -> np.ndarray:
+    return np.array([dye / max(np.linalg.norm(dye), 1e-9) for dye in dyes])
 
 
 def pooled(image: np.ndarray, side: int) -> NDArray[np.float32]:

@@ -72,11 +72,13 @@ class _Unit(nn.Module):
             )
             self._mean, self._deviation = mean.float()[None], 1 / inverse.float()[None]
             return x
-        deviation, mean = torch.std_mean(x, (2, 3), correction=0)
+        # bfloat16 has too few digits for the statistics themselves.
+        wide = x.float() if x.dtype == torch.bfloat16 else x
+        deviation, mean = torch.std_mean(wide, (2, 3), correction=0)
         self._mean, self._deviation = mean.float(), (deviation.float().square() + EPSILON).sqrt()
         scale = self._gain / self._deviation
-        shift = self._offset - self._mean * scale
-        return torch.addcmul(shift.to(x.dtype)[..., None, None], x, scale.to(x.dtype)[..., None, None], out=x)
+        scale, shift = (t.to(wide.dtype)[..., None, None] for t in (scale, self._offset - self._mean * scale))
+        return torch.addcmul(shift, wide, scale, out=x)
 
     def applied(self) -> Tensor:
         """The last call's norm, with its gain and offset, as `(x - shift) / divisor`."""

@@ -40,12 +40,17 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def running_on(target: Target) -> Iterator[None]:
-    """Inference settings for this thread. TF32 is off, so that fp32 means fp32."""
+    """Inference settings. cuDNN tunes its kernels, and TF32 is off, so that fp32 means fp32."""
+    cudnn = torch.backends.cudnn
+    # torch 2.9 added a second switch for TF32, and refuses the first once a program has used the second.
+    exact = (cudnn.conv, "fp32_precision", "ieee") if hasattr(cudnn, "conv") else (cudnn, "allow_tf32", False)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
+        for owner, name, value in ((cudnn, "benchmark", True), exact):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         if target.device.type == "cuda":
             stack.enter_context(torch.cuda.device(target.device))
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False))
         yield
 
 

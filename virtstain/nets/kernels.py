@@ -40,7 +40,12 @@ def direct(filter_: Filter, target: Target, relu: bool) -> Sweep:
 
     def fused(x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
-        return torch.cudnn_convolution_relu(x, weight, bias, (stride, stride), (0, 0), (1, 1), 1)
+        try:
+            return torch.cudnn_convolution_relu(x, weight, bias, (stride, stride), (0, 0), (1, 1), 1)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # cuDNN has no fused kernel for every shape on every GPU
+            return plain(x)
 
     return Sweep(fused if relu and target.fuses_relu else plain, filter_.size, filter_.first, stride)
 

@@ -14,6 +14,7 @@ from virtstain.slides.slide import Slide
 
 _SLACK = disc(3)
 """Outlines of serial sections differ by about this much, in coarse cells, without any tissue being lost."""
+_FAINT_REACH = disc(16)
 
 
 def align(fixed: Slide, moving: Slide) -> Transform:
@@ -28,7 +29,7 @@ def align(fixed: Slide, moving: Slide) -> Transform:
             f"sections of one block, and their pixel sizes ({fixed.mpp:.3g} and {moving.mpp:.3g} µm)."
         )
     sides = (
-        Side(Frame.of(slide), side, Scaling(scale=COARSE).then(section.to_slide))
+        Side(Frame.of(slide, slide.require_mpp()), side, Scaling(scale=COARSE).then(section.to_slide))
         for slide, section, side in zip((fixed, moving), sections, labels, strict=True)
     )
     warps = tuple(piece.fit.warp.between(sections[0].to_slide, sections[1].to_slide) for piece in pieces)
@@ -60,5 +61,18 @@ def _partners(fixed: Section, moving: Section, pieces: list[Piece], left_out: Ma
     if claims.any():
         near_claim = cv2.dilate(claims, _SLACK) > 0
         there = np.where(moving.tissue & near_claim | (claims > 0), nearest_labels(claims), there)
-        there[(there == LEFT_OUT) & ~moving.solid] = GLASS
+        _forgive_faint(fixed, moving, pieces, claims, there)
     return here, there
+
+
+def _forgive_faint(
+    fixed: Section, moving: Section, pieces: list[Piece], claims: Labels, labels: Labels
+) -> None:
+    """Faint tissue beside matched tissue, where the fixed slide covers it, may just not show there."""
+    faint = (labels == LEFT_OUT) & ~moving.solid & (cv2.dilate(claims, _FAINT_REACH) > 0)
+    nearest = nearest_labels(claims)
+    for number, piece in enumerate(pieces, 1):
+        rows, columns = np.nonzero(faint & (nearest == number))
+        points = piece.fit.warp.invert((np.column_stack((columns, rows)) + 0.5) * COARSE)
+        covered = ((points >= 0) & (points < fixed.picture.shape[1::-1])).all(1)
+        labels[rows[covered], columns[covered]] = GLASS

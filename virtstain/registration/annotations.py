@@ -42,9 +42,13 @@ def read_annotations(path: Path, bounds: Box) -> "PointTable | Shapes":
     return annotations
 
 
-def count_unpartnered(direction: Direction, points: Points) -> int:
-    """Points on tissue without a partner still move with the nearest piece, but that is a guess."""
-    return int((direction.start.label_at(points) == LEFT_OUT).sum())
+def _warnings(direction: Direction, points: Points, torn: int) -> list[str]:
+    guessed = int((direction.start.label_at(points) == LEFT_OUT).sum())
+    counts = {
+        f"{guessed} of the points lie on tissue with no partner; their places are guesses.": guessed,
+        f"{torn} outlines span fragments that moved apart. Each follows one fragment only; check them.": torn,
+    }
+    return [message for message, count in counts.items() if count]
 
 
 class PointTable:
@@ -54,7 +58,7 @@ class PointTable:
         self._table = read_table(path, ("x", "y"))
         self.points = np.array([(row.number("x"), row.number("y")) for row in self._table.rows])
 
-    def write(self, path: Path, direction: Direction) -> None:
+    def write(self, path: Path, direction: Direction) -> list[str]:
         x, y = self._table.columns["x"], self._table.columns["y"]
         rows = (
             [{x: point[0], y: point[1]}.get(index, cell) for index, cell in enumerate(row.cells)]
@@ -62,6 +66,7 @@ class PointTable:
         )
         header = [{x: "x", y: "y"}.get(index, title) for index, title in enumerate(self._table.header)]
         write_table(path, header, rows)
+        return _warnings(direction, self.points, 0)
 
 
 class Shapes:
@@ -76,13 +81,26 @@ class Shapes:
         except (LookupError, TypeError, ValueError, RecursionError) as error:
             raise TableError(f"{path} holds no valid GeoJSON shapes. Export it again from QuPath.") from error
 
-    def write(self, path: Path, direction: Direction) -> None:
+    def write(self, path: Path, direction: Direction) -> list[str]:
+        torn = 0
+
+        def moved(coordinates: Any, depth: int, is_line: bool) -> Any:
+            nonlocal torn
+            if depth > 1 or not coordinates:
+                return [moved(part, depth - 1, is_line) for part in coordinates]
+            (points,) = _lines(coordinates, depth)
+            carried, is_torn = _carry_line(points, direction) if is_line else (direction(points), False)
+            torn += is_torn
+            return (carried if depth else carried[0]).round(2).tolist()
+
         for geometry in self._geometries:
-            geometry["coordinates"] = _moved(
-                geometry["coordinates"], geometry["type"], _DEPTHS[geometry["type"]], direction
+            kind = geometry["type"]
+            geometry["coordinates"] = moved(
+                geometry["coordinates"], _DEPTHS[kind], not kind.endswith("Point")
             )
             geometry.pop("isEllipse", None)  # QuPath would redraw it from its bounding box
         write_whole(path, json.dumps(self._document).encode())
+        return _warnings(direction, self.points, torn)
 
 
 def _geometries(node: Any) -> Iterator[dict[str, Any]]:
@@ -94,7 +112,17 @@ def _geometries(node: Any) -> Iterator[dict[str, Any]]:
         if node.get("type") in _DEPTHS:
             yield node
         yield from _geometries(
-            [node.get(key) for key in ("features", "geometry", "nucleusGeometry", "geometries")]
+            [
+                node.get(key)
+                for key in (
+                    "features",
+                    "geometry",
+                    "nucleusGeometry",
+                    "geometries",
+                    "properties",
+                    "childObjects",
+                )
+            ]
         )
 
 
@@ -106,16 +134,15 @@ def _lines(coordinates: Any, depth: int) -> Iterator[Points]:
         yield np.array(coordinates if depth else [coordinates], np.float64)[:, [0, 1]]
 
 
-def _moved(coordinates: Any, kind: str, depth: int, direction: Direction) -> Any:
-    if depth > 1 or not coordinates:
-        return [_moved(part, kind, depth - 1, direction) for part in coordinates]
-    (points,) = _lines(coordinates, depth)
-    if not kind.endswith("Point"):
-        # Straight edges bend, so long ones get more vertices.
-        counts = np.ceil(
-            np.linalg.norm(np.diff(points, axis=0), axis=1) / (4 * direction.start.grid.scale)
-        ).clip(1)
-        ends = np.concatenate(([0], counts.cumsum()))
-        points = np.column_stack([np.interp(np.arange(ends[-1] + 1), ends, axis) for axis in points.T])
-    moved = direction(points).round(2).tolist()
-    return moved if depth else moved[0]
+def _carry_line(points: Points, direction: Direction) -> tuple[Points, bool]:
+    """The line, with more vertices so that it can bend, and whether pieces would have torn it apart."""
+    counts = np.ceil(np.linalg.norm(np.diff(points, axis=0), axis=1) / (4 * direction.start.grid.scale)).clip(
+        1
+    )
+    ends = np.concatenate(([0], counts.cumsum()))
+    points = np.column_stack([np.interp(np.arange(ends[-1] + 1), ends, axis) for axis in points.T])
+    carried, pieces = direction(points), direction.start.piece_at(points)
+    jumps = np.linalg.norm(np.diff(carried, axis=0), axis=1)[pieces[1:] != pieces[:-1]]
+    if jumps.max(initial=0) < 10 * direction.end.grid.scale:
+        return carried, False
+    return direction(points, np.full_like(pieces, np.bincount(pieces).argmax())), True

@@ -18,18 +18,16 @@ class Frame(Record):
     """For a virtual stain, where it lies in the scan that it was made from."""
 
     @classmethod
-    def of(cls, slide: Slide, known: Frame | None = None) -> Frame:
-        """`known` supplies the pixel size if the slide has none and is that frame's, or its source."""
-        related = () if known is None else (known, known.source)
-        sizes = [frame.mpp for frame in related if frame and frame.fingerprint == slide.fingerprint]
-        return cls.with_mpp(slide, slide.mpp or (sizes[0] if sizes else slide.require_mpp()))
-
-    @classmethod
-    def with_mpp(cls, slide: Slide, mpp: float) -> Frame:
+    def of(cls, slide: Slide, mpp: float) -> Frame:
         source = slide.provenance.source if slide.provenance else None
         return cls(
             fingerprint=slide.fingerprint, width=slide.width, height=slide.height, mpp=mpp, source=source
         )
+
+    def mpp_of(self, slide: Slide) -> float:
+        """The slide's pixel size, which may be known only from this frame or its source."""
+        is_source = self.source is not None and self.source.fingerprint == slide.fingerprint
+        return slide.mpp or (self.source.mpp if self.source and is_source else self.mpp)
 
     def into(self, other: Frame) -> Scaling | None:
         """From this frame's pixels to the other's; None if they are not of one scan."""

@@ -77,10 +77,10 @@ def match_pieces(fixed: Section, moving: Section) -> tuple[list[Piece], Mask]:
 
 def _first_match(fixed: Section, moving: Section, fragments: list[Mask]) -> Piece | None:
     """For sections that do not match as wholes: one of the larger fragments, found anywhere."""
-    for region in fragments[:_FIRST_TRIES]:
-        piece = Piece(
-            region, Fitter(fixed, moving, region).best(poses(fixed, moving, region, SCALES, _POSES))
-        )
+    # A cut edge has no partner, so the largest is also tried by its texture.
+    for region, zoom in [*((r, 1) for r in fragments[:_FIRST_TRIES]), *((r, 2) for r in fragments[:1])]:
+        search = poses(fixed, moving, region, SCALES, _POSES, zoom)
+        piece = Piece(region, Fitter(fixed, moving, region).best(search))
         if piece.evidence >= _ANYWHERE:
             return piece
     return None

@@ -9,15 +9,16 @@ import numpy as np
 from virtstain.geometry import Box
 from virtstain.registration.transform import Direction
 from virtstain.registration.warp import Points, Scaling, dense_map, lattice
+from virtstain.slides.provenance import Colour
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.view import View
 
 _SPACING = 8
-"""Maps and the borders between pieces are worked out every so many pixels."""
+"""The borders between pieces are worked out every so many pixels, and maps half as often."""
 _WHITE = (255, 255, 255)
 
 
-def resample(view: View, mapping: Callable[[Points], Points], box: Box, spacing: int = _SPACING) -> Pixels:
+def resample(view: View, mapping: Callable[[Points], Points], box: Box, fill: Colour = _WHITE) -> Pixels:
     """Each pixel of `box` from where `mapping` puts it, in level-0 pixels of the view's slide."""
     if isinstance(mapping, Scaling):
         shift = mapping.then(Scaling(scale=1 / view.downsample))
@@ -25,16 +26,16 @@ def resample(view: View, mapping: Callable[[Points], Points], box: Box, spacing:
             (shift.x, shift.y, shift.scale), (round(shift.x), round(shift.y), 1), rtol=0, atol=1e-7
         ):
             return view.read(box.shift(round(shift.x), round(shift.y)))
-    where = dense_map(lambda points: mapping(points) / view.downsample, box, spacing)
+    where = dense_map(lambda points: mapping(points) / view.downsample, box, 2 * _SPACING)
     (left, right), (top, bottom) = (cv2.minMaxLoc(axis)[:2] for axis in cv2.split(where))
     needed = Box.from_edges(int(left), int(top), int(right), int(bottom)).grow(4).clip(view.bounds.grow(2))
     if not needed.clip(view.bounds).area:
-        return np.full((*box.shape, 3), 255, np.uint8)
+        return np.full((*box.shape, 3), fill, np.uint8)
     where = where - np.tile(np.array((needed.x, needed.y), np.float32), (box.width, 1))
-    return np.asarray(cv2.remap(view.read(needed, "edge"), where, None, cv2.INTER_CUBIC, borderValue=_WHITE))
+    return np.asarray(cv2.remap(view.read(needed, "edge"), where, None, cv2.INTER_CUBIC, borderValue=fill))
 
 
-def warp_box(view: View, direction: Direction, box: Box, to_start: Scaling) -> Pixels:
+def warp_box(view: View, direction: Direction, box: Box, to_start: Scaling, fill: Colour = _WHITE) -> Pixels:
     """The view of `direction`'s end slide on `box`, whose pixels `to_start` places in the start slide.
 
     Each piece shows only what is nearest to it on both sides, so no tissue appears twice.
@@ -52,12 +53,12 @@ def warp_box(view: View, direction: Direction, box: Box, to_start: Scaling) -> P
 
     numbers = np.unique(pieces).tolist()
     if len(numbers) == 1 and numbers[0]:
-        return resample(view, partial(through, numbers[0]), box, 2 * _SPACING)
-    pixels = np.full((*box.shape, 3), 255, np.uint8)
+        return resample(view, partial(through, numbers[0]), box, fill)
+    pixels = np.full((*box.shape, 3), fill, np.uint8)
     owners = pieces.repeat(_SPACING, 0).repeat(_SPACING, 1)[box.within(covered)]
     for number in filter(None, numbers):
         owned = (owners == number).astype(np.uint8)
         part = Box(*cv2.boundingRect(owned))
-        shown = resample(view, partial(through, number), part.shift(box.x, box.y), 2 * _SPACING)
+        shown = resample(view, partial(through, number), part.shift(box.x, box.y), fill)
         pixels[part.slices] = cv2.copyTo(shown, owned[part.slices], pixels[part.slices].copy())
     return pixels

@@ -7,7 +7,7 @@ from pathlib import Path
 from virtstain.errors import UsageError
 from virtstain.files import StrPath, protect, refuse_existing, write_whole
 from virtstain.registration.align import align
-from virtstain.registration.annotations import count_unpartnered, read_annotations
+from virtstain.registration.annotations import read_annotations
 from virtstain.registration.overlay import overlay_picture
 from virtstain.registration.storage import load_transform, save_transform
 from virtstain.registration.transform import Transform
@@ -106,9 +106,5 @@ def register(
             write_whole(paths["overlay"], png_bytes(overlay_picture(transform, still, moved)))
             save_transform(paths["out"], transform)
         if annotations is not None:
-            annotations.write(paths["points_out"], transform.to_fixed)
-            if guessed := count_unpartnered(transform.to_fixed, annotations.points):
-                warnings.append(
-                    f"{guessed} of the points lie on tissue with no partner; their places are guesses."
-                )
+            warnings += annotations.write(paths["points_out"], transform.to_fixed)
     return RegisterResult(transform, paths, tuple(warnings))

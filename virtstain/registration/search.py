@@ -20,12 +20,15 @@ _FRAGMENT_SIDE, _SECTION_SIDE = 80, 320
 
 
 def poses(
-    fixed: Section, moving: Section, fragment: Mask, scales: Sequence[float], count: int
+    fixed: Section, moving: Section, fragment: Mask, scales: Sequence[float], count: int, zoom: int = 1
 ) -> list[Matrix]:
-    """The `count` best distinct similarity maps that lay `fragment` of `fixed` on `moving`."""
+    """The `count` best distinct similarity maps that lay `fragment` of `fixed` on `moving`.
+
+    `zoom` makes the search finer, so that texture counts for more and the outline for less.
+    """
     extent = extent_of(fragment)
     lengths = max(extent.shape), max(moving.picture.shape)
-    step = round(max(min(lengths) / _FRAGMENT_SIDE, max(lengths) / _SECTION_SIDE, 1))
+    step = round(max(min(lengths) / _FRAGMENT_SIDE, max(lengths) / _SECTION_SIDE, zoom) / zoom)
     features, target = fixed.features(step).mean(2), moving.features(step).mean(2)
     own = cut(fragment.astype(np.float32), Box.of_shape(features.shape), step / COARSE)
     template = features * cv2.dilate(own, np.ones((7, 7), np.uint8))

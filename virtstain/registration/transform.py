@@ -142,7 +142,10 @@ class Transform:
 
     def for_slides(self, fixed: Slide, moving: Slide) -> Transform:
         """The same transform between these slides: those it was made for, or others of the same scans."""
-        frames = Frame.of(fixed, self.fixed.frame), Frame.of(moving, self.moving.frame)
+        frames = (
+            Frame.of(fixed, self.fixed.frame.mpp_of(fixed)),
+            Frame.of(moving, self.moving.frame.mpp_of(moving)),
+        )
         source, target = self.fixed.frame.into(frames[0]), self.moving.frame.into(frames[1])
         if source is None or target is None:
             if self.fixed.frame.into(frames[1]) and self.moving.frame.into(frames[0]):

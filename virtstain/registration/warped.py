@@ -14,6 +14,7 @@ from virtstain.registration.warp import Scaling
 from virtstain.slides.provenance import Origin, Provenance
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.slide import Slide
+from virtstain.slides.tissue import glass_colour
 from virtstain.slides.writers.container import Canvas
 from virtstain.slides.writers.output import Output
 
@@ -23,7 +24,7 @@ _PIECE = 1024
 def write_warped(
     output: Output, transform: Transform, moving: Slide, progress: Callable[[int, int], None] | None = None
 ) -> Path:
-    """Block by block, in bounded memory, and resumably. What the moving slide does not show is white."""
+    """Block by block, in bounded memory, and resumably. What the moving slide does not show is its glass."""
     frame, made = transform.fixed.frame, moving.provenance
     shapes = [(warp.affine.tobytes(), warp.offsets.tobytes(), warp.grid) for warp in transform.warps]
     record = Provenance(
@@ -38,12 +39,14 @@ def write_warped(
     )
     view, direction = moving.scaled(max(transform.zoom, 1)), transform.to_moving
 
+    glass = glass_colour(moving.thumbnail)
+
     def render(block: Box) -> Pixels:
         pixels = np.empty((*block.shape, 3), np.uint8)
         for piece in block.split(_PIECE):
-            pixels[piece.within(block)] = warp_box(view, direction, piece, Scaling())
+            pixels[piece.within(block)] = warp_box(view, direction, piece, Scaling(), glass)
         return pixels
 
     if not output.already_holds(record.job):
-        output.write(Canvas(frame.width, frame.height, (255, 255, 255), record), render, progress)
+        output.write(Canvas(frame.width, frame.height, glass, record), render, progress)
     return output.path

@@ -55,28 +55,31 @@ def by_group(summary: Summary, group: str) -> Rows:
     """CW-SSIM for each of the `slides` or `patients`."""
     models = columns(summary)
     return [
-        [group[:-1].capitalize(), "Fields", *models, "Chance"],
+        [group[:-1].capitalize(), "Fields", *(title for name in models for title in (name, "by chance"))],
         *(
             [
                 name,
                 str(first["fields"]),
-                *(spread(m[group][name]["cwssim"]) for m in models.values()),
-                number(first["chance"]["mean"], ".3f"),
+                *(cell for model in models.values() for cell in _with_chance(model[group][name])),
             ]
             for name, first in summary[group].items()
         ),
     ]
 
 
+def _with_chance(scores: Summary) -> tuple[str, str]:
+    return spread(scores["cwssim"]), number(scores["chance"]["mean"], ".3f")
+
+
 def comparisons(summary: Summary) -> list[str]:
-    lines = []
+    lines, unit = [], summary["parameters"]["grouped_by"] + "s"
     for c in summary["comparisons"]:
         low, high = (number(end, "+.1%") for end in c["interval_95"] or (None, None))
-        interval = f"95% interval {low} to {high}" if c["interval_95"] else "an interval needs two patients"
+        interval = f"95% interval {low} to {high}" if c["interval_95"] else f"an interval needs two {unit}"
         lines.append(
             f"{c['model']} against {c['baseline']}: mean CW-SSIM {number(c['relative_gain'], '+.1%')} "
             f"({interval}); "
-            f"higher in {number(c['patients_improved'], '.0%')} of patients (n = {c['patients']})."
+            f"higher in {number(c['patients_improved'], '.0%')} of {unit} (n = {c['patients']})."
         )
     return lines
 
@@ -87,7 +90,8 @@ def method(summary: Summary) -> str:
     left_out = ", ".join(f"{count} ({reason})" for reason, count in summary["fields_left_out"].items())
     return (
         f"{summary['fields']} fields of {sizes}{' and other' * (len(used['field_px']) > 3)} px at "
-        f"{', '.join(map(str, used['mpp'][:3]))} µm/px, at least {used['least_tissue']:.0%} tissue; "
+        f"{', '.join(map(str, used['mpp'][:3])) or 'unknown'} µm/px, at least {used['least_tissue']:.0%} "
+        "tissue; "
         "left out: "
         f"{left_out or 'none'}. CW-SSIM: {' or '.join(map(str, used['levels']))} levels, "
         f"{used['orientations']} "

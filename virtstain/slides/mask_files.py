@@ -4,11 +4,13 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from virtstain.errors import SlideError
 from virtstain.files import write_whole
 from virtstain.slides.geojson import Polygon, is_geojson, read_polygons
 from virtstain.slides.mask import CELL, TissueMask
+from virtstain.slides.readers.base import MAX_DECODED_PIXELS
 from virtstain.slides.readers.plain import open_image
 from virtstain.slides.view import View
 from virtstain.slides.writers.png import png_bytes
@@ -38,16 +40,33 @@ def polygon_mask(polygons: list[Polygon], view: View) -> TissueMask:
     return TissueMask(grid)
 
 
+def _marked(path: Path) -> NDArray[np.bool_]:
+    """Which pixels of an image are not background."""
+    if path.suffix.lower() in (".tif", ".tiff"):
+        import tifffile
+
+        # The stored values: Pillow inverts the bitmaps that tifffile and scikit-image write.
+        with tifffile.TiffFile(path) as file:
+            page = file.pages.first
+            if page.imagewidth * page.imagelength > MAX_DECODED_PIXELS:
+                raise ValueError("it is over a gigapixel")
+            values = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
+    else:
+        with open_image(path) as image:
+            # In a palette of colours the values are labels, and 0 is the background whatever its colour.
+            colours = np.reshape(image.getpalette() or (), (-1, 3))
+            is_labels = bool(np.ptp(colours, axis=1).any()) and not image.has_transparency_data
+            by_colour = image.has_transparency_data or (image.mode == "P" and not is_labels)
+            values = np.asarray(image.convert("RGBA") if by_colour else image)
+            values = values > 127 if image.format == "JPEG" else values
+    marked = np.atleast_3d(values > 0)
+    return np.asarray(marked[..., :3].any(2) & marked[..., 3:].all(2))
+
+
 def _image_mask(path: Path, view: View) -> TissueMask:
     try:
-        with open_image(path, ("PNG", "TIFF", "JPEG", "BMP", "GIF")) as image:
-            if image.has_transparency_data:
-                values = np.asarray(image.convert("RGBA"))
-                marked = np.asarray(values[..., :3].any(2) & (values[..., 3] > 0))
-            else:
-                values = np.asarray(image.convert("RGB") if image.mode == "P" else image)
-                marked = np.asarray(np.atleast_3d(values > (127 if image.format == "JPEG" else 0)).any(2))
-    except (OSError, SyntaxError, ValueError) as error:
+        marked = _marked(path)
+    except (OSError, SyntaxError, ValueError, RuntimeError) as error:
         raise SlideError(f"{path} cannot be read as a mask: {error}. Give a PNG, TIFF or GeoJSON.") from error
     bounds, cells = view.bounds, view.bounds.cells(CELL)
     if marked.shape == cells.shape:

@@ -79,7 +79,11 @@ class Slide:
                 f"records a pixel size of {size.x:.4g} µm ({size.origin}), which is not a microscope's",
             )
         if not abs(size.y / size.x - 1) <= 0.02:
-            return None, f"records pixels that are not square ({size.x:.4g} x {size.y:.4g} µm)"
+            return (
+                None,
+                f"records pixels that are not square ({size.x:.4g} x {size.y:.4g} µm; "
+                "if that is true, resample it first)",
+            )
         return (size.x + size.y) / 2, size.origin
 
     def require_mpp(self) -> float:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from virtstain.errors import SlideError
 from virtstain.geometry import Box
 from virtstain.slides.mask import CELL, TissueMask, disc
+from virtstain.slides.provenance import Colour
 from virtstain.slides.readers.base import Pixels, is_dark_field
 from virtstain.slides.slide import Slide
 from virtstain.slides.view import View
@@ -38,6 +39,13 @@ def glass_level(thumbnail: Pixels) -> float:
     counts = np.convolve(counts, (1, 2, 1), "same")
     peaks = (counts >= np.roll(counts, 1)) & (counts >= counts.max() / 8)
     return float(np.flatnonzero(peaks)[-1])
+
+
+def glass_colour(thumbnail: Pixels) -> Colour:
+    """White if the slide shows no glass."""
+    glass = thumbnail[np.abs(thumbnail[..., 1] - glass_level(thumbnail)) <= 1]
+    red, green, blue = np.median(glass, axis=0).astype(int).tolist() if len(glass) else (255, 255, 255)
+    return red, green, blue
 
 
 def find_tissue(slide: Slide, view: View, within: Box | None = None) -> TissueMask:

@@ -108,6 +108,13 @@ class Reader(ABC):
         if planes > 1:
             raise SlideError(f"{self.path} is a stack of {planes} focal planes or times. Export one plane.")
 
+    def require_one_scene(self, others: int) -> None:
+        if others:
+            raise SlideError(
+                f"{self.path} holds {others + 1} separate scans. Export each as a file of its own, "
+                "as with bfconvert -series N."
+            )
+
     def read_provenance(self, description: str | None) -> None:
         if description and description.startswith('{"virtstain":'):
             self.provenance = parse_provenance(json.loads(description)["virtstain"], self.path)

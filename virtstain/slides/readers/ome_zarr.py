@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import zarr
@@ -11,6 +12,7 @@ from virtstain.errors import SlideError
 from virtstain.geometry import Box
 from virtstain.slides.provenance import parse_provenance
 from virtstain.slides.readers.base import Level, Pixels, PixelSize, Reader
+from virtstain.slides.readers.ome_xml import count_other_scenes
 
 
 class ZarrReader(Reader):
@@ -23,6 +25,9 @@ class ZarrReader(Reader):
             self.provenance = parse_provenance(group.attrs["virtstain"], path)
         if "bioformats2raw.layout" in _metadata(group) and "multiscales" not in _metadata(group):
             group = group["0"]
+            if (xml := path / "OME" / "METADATA.ome.xml").is_file():
+                images = ElementTree.parse(xml).findall("{*}Image")
+                self.require_one_scene(count_other_scenes(images, images[0]))
         metadata = _metadata(group)
         if "multiscales" not in metadata:
             raise SlideError(f"{path} is a Zarr store without OME multiscales. Give the folder of one image.")

@@ -14,12 +14,12 @@ _FORMATS = ("PNG", "JPEG", "JPEG2000", "WEBP", "BMP", "GIF", "PPM")
 _pillow_limit = threading.Lock()
 
 
-def open_image(path: Path, formats: tuple[str, ...] = _FORMATS) -> Image.Image:
+def open_image(path: Path) -> Image.Image:
     """Open without decoding. Pillow's own size limit is below that of real sections, so ours replaces it."""
     with _pillow_limit:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
-            image = Image.open(path, formats=formats)
+            image = Image.open(path, formats=_FORMATS)
         finally:
             Image.MAX_IMAGE_PIXELS = limit
     if image.width * image.height > MAX_DECODED_PIXELS:

@@ -11,6 +11,7 @@ from tifffile import PHOTOMETRIC, TiffFrame, TiffPage
 from virtstain.errors import SlideError
 from virtstain.geometry import Box
 from virtstain.slides.readers.base import MAX_DECODED_PIXELS, Level, Pixels, PixelSize, Reader
+from virtstain.slides.readers.ome_xml import count_other_scenes, ome_pixel_size
 from virtstain.slides.readers.tiff_tiles import BadTile, TiledImage
 
 Pages = list[TiffPage | TiffFrame]
@@ -38,20 +39,20 @@ class TiffReader(Reader):
         self._file.close()
 
     def _ome_levels(self) -> list[Pages]:
+        images = ElementTree.fromstring(self._file.ome_metadata or "").findall("{*}Image")
+        if not images:  # the metadata is in a companion file
+            return self._plain_levels()
         self.format = "OME-TIFF"
         # Labels and overviews are series too; the scan is the largest.
         index, series = max(enumerate(self._file.series), key=lambda item: item[1].keyframe.size)
-        images = ElementTree.fromstring(self._file.ome_metadata or "").findall("{*}Image")
         image = images[min(index, len(images) - 1)]
+        self.require_one_scene(count_other_scenes(images, image))
         sizes, page = dict(zip(series.axes, series.shape, strict=True)), series.keyframe
         channels = sizes.get("C", 1) * _colour_samples(page)
         names = [f"{c.get('Name')} {c.get('Fluor')}" for c in image.iterfind("{*}Pixels/{*}Channel")]
         self.require_rgb(channels, series.dtype, len(series) // sizes.get("C", 1), names)
         self.read_provenance(image.findtext("{*}Description"))
-        pixels = next(image.iterfind("{*}Pixels"))
-        if x := pixels.get("PhysicalSizeX"):
-            y, unit = pixels.get("PhysicalSizeY", x), pixels.get("PhysicalSizeXUnit", "µm")
-            self.pixel_size = PixelSize.in_unit(float(x), float(y), unit, "OME-XML")
+        self.pixel_size = ome_pixel_size(image) or self._recorded_size(page)
         levels = [
             [page for page in level if page is not None and page.parent is self._file]
             for level in series.levels
@@ -61,17 +62,23 @@ class TiffReader(Reader):
         return levels
 
     def _plain_levels(self) -> list[Pages]:
-        first = self._file.pages.first
-        self.format = "Aperio SVS" if first.is_svs else "TIFF"
-        others = [page.aspage() for page in (*self._file.pages[1:_MAX_PAGES], *(first.pages or ()))]
-        channels = _colour_samples(first)
-        if channels == 1:
-            channels += sum(page.shape == first.shape for page in others)
-            if channels == 3:
-                raise self.not_brightfield("a stack of 3 greyscale pages, perhaps fluorescence")
+        self.format = "Aperio SVS" if self._file.pages.first.is_svs else "TIFF"
+        pages = [page.aspage() for page in self._file.pages[:_MAX_PAGES]]
+        first = (
+            max(pages, key=lambda page: page.imagewidth * page.imagelength)
+            if pages[0].is_reduced
+            else pages[0]
+        )
+        others = [page.aspage() for page in (*pages, *(first.pages or ())) if page is not first]
+        channels, planes = _colour_samples(first), sum(page.shape == first.shape for page in pages)
+        if channels == 1 and planes > 1:
+            bits = first.bitspersample
+            raise self.not_brightfield(
+                f"a stack of {planes} {bits}-bit greyscale pages, perhaps fluorescence"
+            )
         if first.photometric in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED, PHOTOMETRIC.CIELAB):
             raise self.not_brightfield("a palette, CMYK or Lab image")
-        self.require_rgb(channels, first.dtype, 1, [])
+        self.require_rgb(channels, first.dtype, planes, [])
         self.read_provenance(first.description)
         self.pixel_size = self._recorded_size(first)
         # Labels, macro images and thumbnails are stored in strips.

@@ -1,8 +1,6 @@
 """Reading one level of a TIFF straight from its tiles or strips."""
 
-import struct
 import threading
-from collections.abc import Callable
 from functools import lru_cache
 
 import cv2
@@ -16,7 +14,8 @@ from virtstain.slides.readers.base import Pixels, over_white
 # Tiles of Aperio RGB scans name no colour space, and a decoder would take them for YCbCr. This marker says
 # "no transform". A JFIF marker, which Bio-Formats writes on YCbCr tiles that it calls RGB, still wins.
 _ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
-_STRIP_CACHE_PIXELS = 1 << 26
+_KEPT_ROWS = 2560
+"""Decoded strips are kept for one row of the engine's windows."""
 
 
 class BadTile(Exception):
@@ -39,11 +38,19 @@ class TiledImage:
         self._count = self._columns * ceil_div(self.bounds.height, self.tile.height)
         self._planes = page.samplesperpixel if page.planarconfig == 2 else 1
         self._is_jpeg = page.compression == COMPRESSION.JPEG and page.samplesperpixel <= 3
+        # Aperio, and libvips (which names no software), store YCbCr under tags that Bio-Formats uses for RGB.
+        first = page.parent.pages.first
+        writers = {
+            COMPRESSION.APERIO_JP2000_YCBC: first.is_svs,
+            COMPRESSION.JPEG_2000_LOSSY: not first.software,
+        }
+        self._is_ycbcr_jpeg2000 = any(
+            code == page.compression and applies for code, applies in writers.items()
+        )
         shrinks = self._is_jpeg and page.is_tiled and self.tile.width % 8 == self.tile.height % 8 == 0
         self.max_shrink = 8 if shrinks else 1
-        self._decoded: Callable[[int, int], Pixels | None] = self._decode
-        if not page.is_tiled:
-            self._decoded = lru_cache(max(_STRIP_CACHE_PIXELS // self.tile.area, 1))(self._decode)
+        self._strip = lru_cache(_KEPT_ROWS // self.tile.height + 2)(self._decode)
+        self._strip_locks = [threading.Lock() for _ in range(16)]
 
     def is_whole(self) -> bool:
         """Whether the file lists every tile, and is long enough to hold them."""
@@ -69,6 +76,12 @@ class TiledImage:
                 except Exception as error:  # every codec has error types of its own
                     raise BadTile(place.scale(shrink), error) from error
         return pixels
+
+    def _decoded(self, index: int, shrink: int) -> Pixels | None:
+        if self.page.is_tiled:
+            return self._decode(index, shrink)
+        with self._strip_locks[index % len(self._strip_locks)]:  # threads that want one strip decode it once
+            return self._strip(index, shrink)
 
     def _decode(self, index: int, shrink: int) -> Pixels | None:
         planes = []
@@ -100,14 +113,16 @@ class TiledImage:
         assert decoded is not None
         tile = decoded[0]
         is_ycbcr = self.page.photometric == PHOTOMETRIC.YCBCR
-        if self.page.compression == COMPRESSION.APERIO_JP2000_YCBC:
-            is_ycbcr = not _is_subsampled(data)  # the decoder converts subsampled chroma to RGB itself
+        if self._is_ycbcr_jpeg2000:
+            is_ycbcr = _is_full_chroma(data)
         if is_ycbcr and tile.shape[2] == 3:
             return np.asarray(cv2.cvtColor(tile[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB))
         return tile
 
 
-def _is_subsampled(codestream: bytes) -> bool:
-    """Reads the second component's horizontal step from a JPEG 2000 SIZ segment (ITU-T T.800, A.5.1)."""
-    (step,) = struct.unpack_from("B", codestream, codestream.index(b"\xff\x4f\xff\x51") + 46)
-    return step > 1
+def _is_full_chroma(data: bytes) -> bool:
+    """Whether a tile is a bare JPEG 2000 stream without subsampling (ITU-T T.800, A.5.1).
+
+    The decoder turns any other into RGB itself.
+    """
+    return data.startswith(b"\xff\x4f\xff\x51") and data[46] == 1

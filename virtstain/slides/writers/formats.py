@@ -42,7 +42,7 @@ def _known_suffix(path: Path) -> str | None:
 def stem_of(path: Path) -> str:
     """A slide's name without its suffix, double ones included."""
     suffix = _known_suffix(path)
-    return path.name[: -len(suffix)] if suffix else path.stem
+    return path.name[: -len(suffix)] if suffix else path.stem.removesuffix(".ome")
 
 
 def has_image_suffix(path: Path) -> bool:

@@ -21,8 +21,10 @@ _LENGTHS = struct.Struct("<3I")
 
 
 def is_our_store(path: Path) -> bool:
+    """False also if something was added to it, such as NGFF labels."""
     try:
-        return "virtstain" in json.loads((path / ".zattrs").read_bytes())
+        added = [e for e in path.iterdir() if not (e.name.isdecimal() or e.name == "OME" or e.name[0] == ".")]
+        return not added and "virtstain" in json.loads((path / ".zattrs").read_bytes())
     except (OSError, ValueError, TypeError):
         return False
 

@@ -111,7 +111,7 @@ class Output:
 
             if self.format != Format.ZARR or not is_our_store(self.path):
                 raise OutputError(
-                    f"{self.path} is a folder that virtstain did not write, and is never replaced. "
+                    f"{self.path} holds files that virtstain did not write, and is never replaced. "
                     "Choose another output."
                 )
         elif self.path.exists() and (self.format == Format.ZARR or not self.path.is_file()):
