@@ -25,7 +25,6 @@ _NOISE = 0.07
 """The share that agrees on unrelated tissue, typically."""
 _AGREEMENT = 1.6
 """How near the warp a patch's own choice must be, in pixels of its scale."""
-_COARSEST_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,14 @@ class Fit:
     votes: dict[int, Votes] = field(default_factory=dict)
     """By scale, from the coarsest."""
 
-    def evidence(self, region: Mask) -> float:
+    def evidence(self, region: Mask, least_patches: int = 1) -> float:
         """Agreement in `region` above chance, in standard errors, at the best two adjacent scales."""
         counted = [votes.agree[region[votes.cells(region)]] for votes in self.votes.values()]
         # Patches overlap, so very many are not that much surer than a few hundred.
-        scores = [(v.mean() - CHANCE) * math.sqrt(min(len(v), 400)) / 0.27 if len(v) else 0 for v in counted]
+        scores = [
+            (v.mean() - CHANCE) * math.sqrt(min(len(v), 400)) / 0.27 if len(v) >= least_patches else 0
+            for v in counted
+        ]
         return max((float(a + b) / 2 for a, b in pairwise([*scores, 0])), default=0)
 
 
@@ -60,12 +62,14 @@ class Fitter:
     fixed: Section
     moving: Section
     fragment: Mask
+    coarsest_side: int = 128
+    """About how long the fragment is, in pixels, at the first scale."""
 
     @cached_property
     def steps(self) -> list[int]:
         """Working pixels to one pixel, for each scale from the coarsest."""
         side = min(max(extent_of(self.fragment).shape), max(self.moving.picture.shape))
-        return [2**n for n in range(max(round(math.log2(side / _COARSEST_SIDE)), 1), -1, -1)]
+        return [2**n for n in range(max(round(math.log2(side / self.coarsest_side)), 1), -1, -1)]
 
     def best(self, poses: Sequence[Matrix]) -> Fit:
         """Follow every pose through two scales, and the best one through the rest."""

@@ -88,7 +88,7 @@ def _first_match(fixed: Section, moving: Section, fragments: list[Mask]) -> Piec
 
 def _own_fit(fixed: Section, moving: Section, region: Mask, anchor: Warp, inherited: float) -> Piece | None:
     """A fit for one region, if it is believable and clearly better than the evidence that it inherits."""
-    fitter, expected = Fitter(fixed, moving, region), _affine_over(anchor, region)
+    fitter, expected = Fitter(fixed, moving, region, coarsest_side=64), _affine_over(anchor, region)
     found = [Piece(region, fitter.best([expected]))]
     if max(found[0].evidence, inherited) < 2 * CONVINCING:
         scale = math.sqrt(abs(np.linalg.det(expected[:, :2])))
@@ -99,7 +99,12 @@ def _own_fit(fixed: Section, moving: Section, region: Mask, anchor: Warp, inheri
         centre = np.argwhere(region).mean(0)[::-1] * COARSE
         moved = np.linalg.norm(apply(change, centre)) / max(extent_of(region).shape)
         is_near = moved < 0.4 and np.linalg.norm(change[:, :2], 2) < 0.45
-        return piece.evidence - max(_NEARBY if is_near else _ANYWHERE, 1.25 * inherited)
+        # A few patches see only the outline. That confirms a fragment where it was expected, but some place
+        # in a whole section always matches it, and it is no reason to drop a fit that has evidence.
+        by_texture = piece.fit.evidence(region, least_patches=30)
+        if inherited >= _NEARBY or not is_near:
+            return by_texture - max(_NEARBY if is_near else _ANYWHERE, 1.25 * inherited)
+        return piece.evidence - _NEARBY
 
     best = max(found, key=margin)
     return best if margin(best) >= 0 else None
