@@ -1,13 +1,17 @@
 """virtstain from file to closed pyramid, beside two scripts that run a ResNet-6 on pixels in memory."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 import virtstain
 from benchmarks.harness import Bench
 from benchmarks.inputs import dense_slide, random_model
+from virtstain.inference.stainers import FoldedStainer, Window
+from virtstain.inference.transfer import Arriving
 from virtstain.nets.architecture import Architecture
 from virtstain.nets.devices import precision_of
 from virtstain.nets.generator import Generator
@@ -41,12 +45,24 @@ def run(bench: Bench) -> None:
     bench.report("virtstain, instance norm with local statistics", local, "MP/s")
     bench.report("  against the paper's recipe", local / paper, "x", (3 if gpu else 1.2) if half else None)
 
+    if not gpu:
+        # On a GPU, this is the work that the cores must keep up with.
+        with patch.object(FoldedStainer, "run", _copy_core):
+            large = dense_slide(bench.folder, 4 * side, 1)
+            bench.report("virtstain without the network", _virtstain(bench, large, "he-ck7"), "MP/s")
+
     where = "--device", bench.target.device, "--precision", precision_of(bench.target)
     seconds, peak = bench.command(
         "infer", slides[1], "--out", bench.folder / "cli.ome.tiff", "--model", "he-ck7", *where
     )
     bench.report("virtstain as a command, start-up included", side**2 / seconds / 1e6, "MP/s")
     bench.report("  peak memory", peak, "GB", most=None if gpu else 3)
+    bench.report("virtstain --help", min(bench.command("--help")[0] for _ in range(3)), "s")
+
+
+def _copy_core(stainer: FoldedStainer, window: Window) -> Iterator[tuple[virtstain.Box, Arriving]]:
+    core = window.pixels.numpy()[window.core.within(window.seen)].copy()
+    yield window.core, Arriving(torch.from_numpy(core), torch.zeros(()), None)
 
 
 def _virtstain(bench: Bench, slide: Path, model: Path | str) -> float:

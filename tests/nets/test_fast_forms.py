@@ -17,7 +17,7 @@ from virtstain.nets.stages import Place
 
 CPU = Target(torch.device("cpu"), torch.float32)
 layouts = pytest.mark.parametrize(
-    "layout", [CACHED, replace(CACHED, band_pixels=1), MATRIX_UNITS], ids=["cpu", "thin bands", "gpu"]
+    "layout", [CACHED, replace(CACHED, band_pixels=2), MATRIX_UNITS], ids=["cpu", "thin bands", "gpu"]
 )
 downs = pytest.mark.parametrize("down", ["stride", "blur"])
 ups = pytest.mark.parametrize("up", ["transpose", "blur"])

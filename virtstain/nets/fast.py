@@ -24,13 +24,13 @@ class Layout:
     """Full-size tensors are grouped by this (see `filters`)."""
     input_channels: int
     band_pixels: int | None
-    """The input is taken in bands of about this many pixels, or whole."""
+    """The input is taken in bands of about this many pixels (half as many in fp32), or whole."""
     winograd: bool
 
 
 MATRIX_UNITS = Layout(group=2, input_channels=4, band_pixels=None, winograd=False)
 """For GPUs: 13% more arithmetic, but every layer is wide enough for tensor cores."""
-CACHED = Layout(group=1, input_channels=3, band_pixels=100_000, winograd=True)
+CACHED = Layout(group=1, input_channels=3, band_pixels=130_000, winograd=True)
 """For CPUs: no zero taps, and every tensor stays in cache."""
 
 
@@ -62,7 +62,8 @@ class FastGenerator:
         assert (start.x, start.y) == (core.x, core.y)
         rows = needed.height
         if self._layout.band_pixels is not None:
-            rows = ceil_div(self._layout.band_pixels, needed.width * 4 * STRIDE) * 4 * STRIDE
+            band = self._layout.band_pixels * 2 // self._target.dtype.itemsize
+            rows = ceil_div(band, needed.width * 4 * STRIDE) * 4 * STRIDE
         outputs = (push(self._input(band)) for band in pixels.split(rows, dim=1))
         return torch.cat([output for output in outputs if output is not None], dim=2)
 

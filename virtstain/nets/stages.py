@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from virtstain.geometry import Box, ceil_div
@@ -47,13 +48,10 @@ def empty(like: Tensor, height: int, width: int, channels: int | None = None) ->
 
 
 def join(top: Tensor | None, bottom: Tensor) -> Tensor:
-    """`torch.cat` down the rows, but on all cores and always channels last."""
+    """`torch.cat` down the rows, always channels last: a single row's layout is ambiguous."""
     if top is None:
         return bottom
-    rows = top.shape[2]
-    joined = empty(bottom, rows + bottom.shape[2], bottom.shape[3])
-    joined[:, :, :rows], joined[:, :, rows:] = top, bottom
-    return joined
+    return torch.cat((top.permute(0, 2, 3, 1), bottom.permute(0, 2, 3, 1)), dim=1).permute(0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
