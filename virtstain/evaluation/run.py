@@ -20,8 +20,8 @@ from virtstain.evaluation.summary import summarise
 from virtstain.files import StrPath
 from virtstain.metrics import cwssim
 from virtstain.nets.devices import choose_target
-from virtstain.pictures.encoding import jpeg_bytes
 from virtstain.registration.overlay import overlay_picture
+from virtstain.slides.encoding import picture_bytes
 from virtstain.threads import ahead
 
 OnProgress = Callable[[str, int, int], None]
@@ -192,16 +192,15 @@ def _with_example(examples: list[Example], slide: str, measured: Measured) -> li
         is_full and examples[_EXAMPLES - 1].cwssim[0] <= score <= examples[_EXAMPLES].cwssim[0]
     ):
         return examples
-    new = Example(
-        slide, measured.box, measured.cwssim, [jpeg_bytes(picture) for picture in measured.pictures]
-    )
+    pictures = [picture_bytes(picture, "JPEG") for picture in measured.pictures]
+    new = Example(slide, measured.box, measured.cwssim, pictures)
     ranked = sorted([*examples, new], key=lambda example: example.cwssim[0])
     return ranked[:_EXAMPLES] + ranked[-_EXAMPLES:] if is_full else ranked
 
 
 def _add_pictures(result: SlideResult, stack: Stack) -> None:
-    result.thumbnail, result.bounds = jpeg_bytes(stack.first.slide.thumbnail), stack.first.bounds
+    result.thumbnail, result.bounds = picture_bytes(stack.first.slide.thumbnail, "JPEG"), stack.first.bounds
     if stack.transform is not None:
-        result.overlay = jpeg_bytes(
-            overlay_picture(stack.transform, stack.real.slide, stack.registered.slide)
+        result.overlay = picture_bytes(
+            overlay_picture(stack.transform, stack.real.slide, stack.registered.slide), "JPEG"
         )

@@ -18,6 +18,7 @@ from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE
 from virtstain.modelstore.model import Model, load_model
 from virtstain.nets.devices import choose_target, precision_of
 from virtstain.pictures import preview
+from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.mask import TissueMask
 from virtstain.slides.provenance import ModelUsed, Origin, Provenance
 from virtstain.slides.slide import Slide, open_slide
@@ -25,7 +26,6 @@ from virtstain.slides.view import SNAP, View
 from virtstain.slides.writers.container import Canvas
 from virtstain.slides.writers.formats import output_for
 from virtstain.slides.writers.output import Output
-from virtstain.slides.writers.png import png_bytes
 
 
 def infer(
@@ -183,4 +183,4 @@ class _Run:
             source = self.slide.picture(self.view.to_base(self.area), preview.SIDE)
         cells = np.ones((1, 1), np.uint8) if self.mask is None else self.mask.tissue(self.area)
         page = preview.draw_preview(source, cells, result, self.canvas.provenance.name)
-        write_whole(self.result.preview, png_bytes(page))
+        write_whole(self.result.preview, picture_bytes(page, "PNG"))

@@ -42,7 +42,7 @@ def seam_score(pixels: Pixels) -> float:
     if side < _SEGMENT:
         return float("nan")
     strongest = max(_strongest_column(np.asarray(image)) for image in (pixels, cv2.transpose(pixels)))
-    return strongest * min(side / 1024, 1) ** 0.5  # a short line is more often straight by chance
+    return strongest * min(side / 1024, 1) ** 0.75  # a short line is more often straight by chance
 
 
 def _strongest_column(pixels: np.ndarray) -> float:

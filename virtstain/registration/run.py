@@ -12,11 +12,11 @@ from virtstain.registration.overlay import overlay_picture
 from virtstain.registration.storage import load_transform, save_transform
 from virtstain.registration.transform import Transform
 from virtstain.registration.warped import write_warped
+from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.geojson import is_geojson
 from virtstain.slides.slide import open_among
 from virtstain.slides.writers.formats import Compression
 from virtstain.slides.writers.output import Output
-from virtstain.slides.writers.png import png_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +103,7 @@ def register(
         if warped is not None:
             write_warped(warped, transform, moved, progress)
         if out is not None:
-            write_whole(paths["overlay"], png_bytes(overlay_picture(transform, still, moved)))
+            write_whole(paths["overlay"], picture_bytes(overlay_picture(transform, still, moved), "PNG"))
             save_transform(paths["out"], transform)
         if annotations is not None:
             warnings += annotations.write(paths["points_out"], transform.to_fixed)

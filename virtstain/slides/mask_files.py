@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from virtstain.errors import SlideError
 from virtstain.files import write_whole
+from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.geojson import Polygon, is_geojson, read_polygons
 from virtstain.slides.mask import CELL, TissueMask
 from virtstain.slides.readers.base import MAX_DECODED_PIXELS
 from virtstain.slides.readers.plain import open_image
 from virtstain.slides.view import View
-from virtstain.slides.writers.png import png_bytes
 
 _SUBPIXEL_BITS = 4
 
@@ -29,7 +29,7 @@ def read_mask(path: Path, view: View) -> TissueMask:
 
 def write_mask(path: Path, mask: TissueMask) -> None:
     """One pixel a cell, tissue white. `read_mask` gives the same mask back."""
-    write_whole(path, png_bytes(mask.grid * 255))
+    write_whole(path, picture_bytes(mask.grid * 255, "PNG"))
 
 
 def polygon_mask(polygons: list[Polygon], view: View) -> TissueMask:

@@ -1,6 +1,5 @@
 """PNG, for small images: it is assembled in memory."""
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +11,6 @@ from virtstain.slides.readers.base import Pixels
 from virtstain.slides.writers.container import TILE, Container, Index, Tile
 
 MAX_PIXELS = 1 << 27
-
-
-def png_bytes(pixels: Pixels) -> bytes:
-    """A picture, grey or RGB, that is no slide."""
-    encoded = io.BytesIO()
-    Image.fromarray(pixels).save(encoded, "PNG", compress_level=1)
-    return encoded.getvalue()
 
 
 class PngContainer(Container):
