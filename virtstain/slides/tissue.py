@@ -32,7 +32,9 @@ def glass_level(thumbnail: Pixels) -> float:
     tint = np.maximum(np.maximum(red, blue), green) - np.minimum(np.minimum(red, blue), green)
     # Pure white may be only padding around the scanned area, but then the glass must be plainly grey.
     white = green >= 253
-    colourless = (tint <= (7 if white.mean() > 0.01 else 24)) & (np.minimum(red, blue) <= green + np.int16(6))
+    colourless = (tint <= (7 if white.mean() > 0.01 else 24)) & (
+        np.minimum(red, blue) <= green.astype(np.int16) + 6
+    )
     counts = np.bincount(green[(relief <= 3) & (green >= 170) & colourless & ~white], minlength=256)
     if counts.sum() < 0.01 * green.size:
         return 255.0
