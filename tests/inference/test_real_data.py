@@ -34,8 +34,6 @@ def test_goldens(shared, instance_model, tmp_path, name, device, precision):
     model = {"fixed": "he-ck7", "instance": instance_model}.get(golden.stem, tmp_path / "model")
     if name.startswith("import"):
         virtstain.import_model(golden.with_suffix(".pth"), model, virtstain.ModelFacts(mpp=1.05))
-    elif (device, precision) == ("cpu", "fp16"):
-        pytest.skip("fp16 is emulated on most CPUs, which takes minutes at this width")
     statistics, inner = ("model", slice(64, -64)) if model == "he-ck7" else ("tile", slice(None))
     options = {
         "slide_mpp": 1.05,
