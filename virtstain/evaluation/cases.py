@@ -8,6 +8,7 @@ from pathlib import Path
 
 from virtstain.errors import SlideError, TableError, UsageError
 from virtstain.evaluation.options import EvalOptions
+from virtstain.slides.readers.choose import is_zarr
 from virtstain.slides.writers.formats import has_image_suffix, stem_of
 from virtstain.tables import Row, read_table
 
@@ -57,10 +58,9 @@ def cases_from_paths(
         )
     paired = set(shared)
     alone = [str(path) for slides in contents for key, path in slides.items() if key not in paired]
-    warnings = [f"{len(alone)} files have no partner by name, and were not scored: {', '.join(alone[:10])}"]
-    return [
-        case(stem_of(contents[0][k]), [slides[k] for slides in contents]) for k in shared
-    ], warnings * bool(alone)
+    cases = [case(stem_of(contents[0][key]), [slides[key] for slides in contents]) for key in shared]
+    warning = f"{len(alone)} files have no partner by name, and were not scored: {', '.join(alone[:10])}"
+    return cases, [warning] if alone else []
 
 
 def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list[str]]:
@@ -113,7 +113,7 @@ def _filled(row: Row, column: str) -> str:
 
 
 def _is_collection(path: Path) -> bool:
-    return path.is_dir() and not any((path / name).exists() for name in (".zgroup", "zarr.json"))
+    return path.is_dir() and not is_zarr(path)
 
 
 def _key(name: str) -> str:

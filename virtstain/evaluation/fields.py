@@ -80,8 +80,6 @@ def _with_tissue(stack: Stack, boxes: list[Box], least_tissue: float) -> list[Bo
 def _fault(transform: Transform, points: Points) -> str | None:
     """`points` are a field's tissue, in the moving slide."""
     labels = transform.moving.label_at(points)
-    if (labels == LEFT_OUT).mean() > SPOILT:
-        return "no partner"
     frame, lost, stretched = transform.fixed.frame, int((labels == LEFT_OUT).sum()), 0
     for number in set(labels.tolist()) - {LEFT_OUT}:
         warp = transform.warps[number - 1]

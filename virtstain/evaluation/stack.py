@@ -161,11 +161,10 @@ def _placed(start: Slide, end: Slide, same_scan: bool) -> Scaling:
     )
     if abs(start.height * scale - end.height) > 2 * max(scale, 1) + 0.002 * end.height or not sizes_agree:
         raise SlideError(
-            f"{start.path} ({start.width} x {start.height} px) and {end.path} ({end.width} x "
-            f"{end.height} px) "
-            "are not known to cover the same area. Virtual slides must cover their source, and "
-            "--no-register needs "
-            "aligned images of one size, or with their pixel sizes."
+            f"{start.path} ({start.width} x {start.height} px) and "
+            f"{end.path} ({end.width} x {end.height} px) are not known to cover the same area. "
+            "Virtual slides must cover their source, and --no-register needs aligned images of one size, "
+            "or with their pixel sizes."
         )
     return Scaling(scale=scale)
 

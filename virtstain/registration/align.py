@@ -59,20 +59,20 @@ def _partners(fixed: Section, moving: Section, pieces: list[Piece], left_out: Ma
         reached[y[kept], x[kept]] = 1
         claims[(cv2.morphologyEx(reached, cv2.MORPH_CLOSE, disc(1)) > 0) & (claims == 0)] = number
     if claims.any():
-        near_claim = cv2.dilate(claims, _SLACK) > 0
-        there = np.where(moving.tissue & near_claim | (claims > 0), nearest_labels(claims), there)
-        _forgive_faint(fixed, moving, pieces, claims, there)
+        nearest, near_claim = nearest_labels(claims), cv2.dilate(claims, _SLACK) > 0
+        there = np.where(moving.tissue & near_claim | (claims > 0), nearest, there)
+        faint = (there == LEFT_OUT) & ~moving.solid & (cv2.dilate(claims, _FAINT_REACH) > 0)
+        _forgive_faint(fixed, pieces, np.where(faint, nearest, GLASS), there)
     return here, there
 
 
-def _forgive_faint(
-    fixed: Section, moving: Section, pieces: list[Piece], claims: Labels, labels: Labels
-) -> None:
-    """Faint tissue beside matched tissue, where the fixed slide covers it, may just not show there."""
-    faint = (labels == LEFT_OUT) & ~moving.solid & (cv2.dilate(claims, _FAINT_REACH) > 0)
-    nearest = nearest_labels(claims)
+def _forgive_faint(fixed: Section, pieces: list[Piece], faint: Labels, labels: Labels) -> None:
+    """Faint tissue beside matched tissue, where the fixed slide covers it, may just not show there.
+
+    `faint` holds the nearest piece's number on such tissue.
+    """
     for number, piece in enumerate(pieces, 1):
-        rows, columns = np.nonzero(faint & (nearest == number))
+        rows, columns = np.nonzero(faint == number)
         points = piece.fit.warp.invert((np.column_stack((columns, rows)) + 0.5) * COARSE)
         covered = ((points >= 0) & (points < fixed.picture.shape[1::-1])).all(1)
         labels[rows[covered], columns[covered]] = GLASS

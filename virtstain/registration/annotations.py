@@ -35,9 +35,8 @@ def read_annotations(path: Path, bounds: Box) -> "PointTable | Shapes":
     if outside.any():
         x, y = annotations.points[outside.any(1)][0]
         raise TableError(
-            f"{path} has the point {x:g}, {y:g}, far outside the moving slide ({bounds.width} x "
-            f"{bounds.height} "
-            "px). Points are x, y in its level-0 pixels."
+            f"{path} has the point {x:g}, {y:g}, far outside the moving slide "
+            f"({bounds.width} x {bounds.height} px). Points are x, y in its level-0 pixels."
         )
     return annotations
 

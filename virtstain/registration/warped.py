@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from virtstain import __version__
 from virtstain.files import digest
 from virtstain.geometry import Box
@@ -15,6 +13,7 @@ from virtstain.slides.provenance import Origin, Provenance
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.slide import Slide
 from virtstain.slides.tissue import glass_colour
+from virtstain.slides.view import in_pieces
 from virtstain.slides.writers.container import Canvas
 from virtstain.slides.writers.output import Output
 
@@ -42,10 +41,7 @@ def write_warped(
     glass = glass_colour(moving.thumbnail)
 
     def render(block: Box) -> Pixels:
-        pixels = np.empty((*block.shape, 3), np.uint8)
-        for piece in block.split(_PIECE):
-            pixels[piece.within(block)] = warp_box(view, direction, piece, Scaling(), glass)
-        return pixels
+        return in_pieces(block, _PIECE, lambda piece: warp_box(view, direction, piece, Scaling(), glass))
 
     if not output.already_holds(record.job):
         output.write(Canvas(frame.width, frame.height, glass, record), render, progress)

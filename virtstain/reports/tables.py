@@ -90,12 +90,10 @@ def method(summary: Summary) -> str:
     left_out = ", ".join(f"{count} ({reason})" for reason, count in summary["fields_left_out"].items())
     return (
         f"{summary['fields']} fields of {sizes}{' and other' * (len(used['field_px']) > 3)} px at "
-        f"{', '.join(map(str, used['mpp'][:3])) or 'unknown'} µm/px, at least {used['least_tissue']:.0%} "
-        "tissue; "
-        "left out: "
-        f"{left_out or 'none'}. CW-SSIM: {' or '.join(map(str, used['levels']))} levels, "
-        f"{used['orientations']} "
-        f"orientations, K = {used['k']}. Positive: optical density over {used['marker_threshold_od']}. "
+        f"{', '.join(map(str, used['mpp'][:3])) or 'unknown'} µm/px, "
+        f"at least {used['least_tissue']:.0%} tissue; left out: {left_out or 'none'}. "
+        f"CW-SSIM: {' or '.join(map(str, used['levels']))} levels, {used['orientations']} orientations, "
+        f"K = {used['k']}. Positive: optical density over {used['marker_threshold_od']}. "
         f"Seam: score over {used['seam_threshold']:g}."
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
@@ -106,12 +107,7 @@ class View:
 
     def _read_inside(self, box: Box) -> Pixels:
         side = max(int(_PIECE / self.factor), 1)
-        if max(box.shape) <= side:
-            return self._resample(box)
-        pixels = np.empty((*box.shape, 3), np.uint8)
-        for piece in box.split(side):
-            pixels[piece.within(box)] = self._resample(piece)
-        return pixels
+        return self._resample(box) if max(box.shape) <= side else in_pieces(box, side, self._resample)
 
     def _resample(self, box: Box) -> Pixels:
         shrink = 1
@@ -136,6 +132,14 @@ class View:
             return self.reader.read(self.level, box, shrink)
         inside = box.grow(1).clip(bounds)
         return _extend(self.reader.read(self.level, inside, shrink), inside, box, "edge")
+
+
+def in_pieces(box: Box, side: int, draw: Callable[[Box], Pixels]) -> Pixels:
+    """`box`, drawn in squares of at most `side` pixels."""
+    pixels = np.empty((*box.shape, 3), np.uint8)
+    for piece in box.split(side):
+        pixels[piece.within(box)] = draw(piece)
+    return pixels
 
 
 def _extend(pixels: Pixels, inside: Box, box: Box, mode: str) -> Pixels:

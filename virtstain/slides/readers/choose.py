@@ -30,8 +30,12 @@ def open_reader(path: Path) -> Reader:
         raise SlideError(f"{path} is damaged or truncated ({error}). Copy or export it again.") from error
 
 
+def is_zarr(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (".zgroup", "zarr.json"))
+
+
 def _open_folder(path: Path) -> Reader:
-    if not any((path / name).exists() for name in (".zgroup", "zarr.json")):
+    if not is_zarr(path):
         raise SlideError(f"{path} is a folder, but no OME-Zarr image. Name a slide file in it.")
     from virtstain.slides.readers.ome_zarr import ZarrReader
 

@@ -40,13 +40,9 @@ class TiledImage:
         self._is_jpeg = page.compression == COMPRESSION.JPEG and page.samplesperpixel <= 3
         # Aperio, and libvips (which names no software), store YCbCr under tags that Bio-Formats uses for RGB.
         first = page.parent.pages.first
-        writers = {
-            COMPRESSION.APERIO_JP2000_YCBC: first.is_svs,
-            COMPRESSION.JPEG_2000_LOSSY: not first.software,
-        }
-        self._is_ycbcr_jpeg2000 = any(
-            code == page.compression and applies for code, applies in writers.items()
-        )
+        by_aperio = page.compression == COMPRESSION.APERIO_JP2000_YCBC and first.is_svs
+        by_libvips = page.compression == COMPRESSION.JPEG_2000_LOSSY and not first.software
+        self._is_ycbcr_jpeg2000 = by_aperio or by_libvips
         shrinks = self._is_jpeg and page.is_tiled and self.tile.width % 8 == self.tile.height % 8 == 0
         self.max_shrink = 8 if shrinks else 1
         self._strip = lru_cache(_KEPT_ROWS // self.tile.height + 2)(self._decode)

@@ -11,6 +11,7 @@ from virtstain.geometry import Box
 from virtstain.slides.provenance import Provenance
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.samples.specimen import GLASS, Specimen, Stain
+from virtstain.slides.view import in_pieces
 from virtstain.slides.writers.container import Canvas
 from virtstain.slides.writers.formats import Compression
 from virtstain.slides.writers.output import Output
@@ -48,10 +49,7 @@ def write_sample(
     canvas = sample_canvas(specimen, stain, output.encoding)
 
     def render(block: Box) -> Pixels:
-        pixels = np.empty((*block.shape, 3), np.uint8)
-        for piece in block.split(_PIECE):
-            pixels[piece.within(block)] = specimen.render(piece, stain)
-        return pixels
+        return in_pieces(block, _PIECE, lambda piece: specimen.render(piece, stain))
 
     if not output.already_holds(canvas.provenance.job):
         output.write(canvas, render, progress)
