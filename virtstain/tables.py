@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -13,6 +14,7 @@ from virtstain.errors import TableError
 from virtstain.files import write_whole
 
 MAX_BYTES = 1 << 29
+PATIENT_COLUMNS = ("patient", "patient_id", "patientid", "patient_no", "patient_number", "group")
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 50
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -23,6 +25,11 @@ _HARMLESS = re.compile(rf"[+/-]+|{_NUMBER.pattern}( ?[^\W\d]+|%)?")
 def column_key(title: str) -> str:
     """`Patient ID` and `patient_id` are one column."""
     return re.sub(r"[\s_-]+", "_", title.strip().lower())
+
+
+def name_key(name: str) -> str:
+    """Equal for two ways of typing one name."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,15 @@ class Row:
     def text(self, column: str) -> str:
         """Empty if the table has no such column."""
         return self.cells[self.columns[column]] if column in self.columns else ""
+
+    def filled(self, column: str) -> str:
+        if not self.text(column):
+            raise TableError(f"{self.where} has nothing under {column}. Fill it in, or remove the row.")
+        return self.text(column)
+
+    def path(self, column: str, folder: Path) -> Path:
+        """A file named in the table, which lies in `folder`."""
+        return folder / Path(self.filled(column).replace("\\", "/")).expanduser()
 
     def number(self, column: str) -> float:
         given = self.text(column)
@@ -57,6 +73,10 @@ class Table:
     header: list[str]
     columns: dict[str, int]
     rows: list[Row]
+
+    def first_used(self, columns: Sequence[str]) -> str | None:
+        """The first of `columns` that any row fills in."""
+        return next((column for column in columns if any(row.text(column) for row in self.rows)), None)
 
 
 def read_table(path: Path, required: Sequence[str]) -> Table:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -10,13 +10,17 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from virtstain.cli.shell import messages, printable, say
 
 Show = Callable[[str, int, int], None]
-"""Takes what is being done, the pixels done and their total, which is 0 if it is not known."""
+"""Takes what is being done, the amount done and its total, which is 0 if it is not known."""
 
 _LOG_SECONDS = 30
 
 
+def pixel_progress() -> AbstractContextManager[Show]:
+    return count_progress("MP", 1e6)
+
+
 @contextmanager
-def pixel_progress() -> Iterator[Show]:
+def count_progress(unit: str, per_unit: float = 1) -> Iterator[Show]:
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -37,7 +41,7 @@ def pixel_progress() -> Iterator[Show]:
         pace = ""
         if done > before and now > since:
             rate = (done - before) / (now - since)
-            pace = f"{rate / 1e6:.3g} MP/s, {timedelta(seconds=round((total - done) / rate))} left"
+            pace = f"{rate / per_unit:.3g} {unit}/s, {timedelta(seconds=round((total - done) / rate))} left"
         bar.update(task, description=printable(doing), completed=done, total=total or None, pace=pace)
         if bar.disable and pace and now - logged > _LOG_SECONDS:
             logged = now

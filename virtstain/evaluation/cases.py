@@ -1,6 +1,5 @@
 """Which real section goes with which virtual slides: from paths, from folders, or from a table."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +9,10 @@ from virtstain.errors import SlideError, TableError, UsageError
 from virtstain.evaluation.options import EvalOptions
 from virtstain.slides.readers.choose import is_zarr
 from virtstain.slides.writers.formats import has_image_suffix, stem_of
-from virtstain.tables import Row, read_table
+from virtstain.tables import PATIENT_COLUMNS, Row, name_key, read_table
 
 CONTROL = "source (untranslated)"
 _OUR_PICTURES = (".preview.png", ".overlay.png")
-_PATIENT_COLUMNS = ("patient", "patient_id", "patientid", "patient_no", "patient_number", "group")
 _MPP_COLUMNS = ("slide_mpp", "real_mpp", "virtual_mpp", "source_mpp")
 
 
@@ -75,11 +73,10 @@ def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list
     }
     if not models:
         raise TableError(f"{path} has no column named virtual, or virtual_NAME for each model. Add one.")
-    group = next((column for column in _PATIENT_COLUMNS if any(row.text(column) for row in table.rows)), None)
-    has_source = any(row.text("source") for row in table.rows)
+    group, has_source = table.first_used(PATIENT_COLUMNS), table.first_used(["source"])
 
     def located(row: Row, column: str) -> Path:
-        return path.parent / Path(_filled(row, column).replace("\\", "/")).expanduser()
+        return row.path(column, path.parent)
 
     reals = [located(row, "real") for row in table.rows]
     names = _numbered(
@@ -92,7 +89,7 @@ def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list
             raise TableError(f"{row.where} repeats {earlier}, and would count twice. Remove one.")
         own = replace(options, transform=located(row, "transform") if row.text("transform") else None)
         own = replace(own, **{column: row.number(column) for column in _MPP_COLUMNS if row.text(column)})  # type: ignore[arg-type]
-        patient = spellings.setdefault(_key(_filled(row, group)), row.text(group)) if group else None
+        patient = spellings.setdefault(name_key(row.filled(group)), row.text(group)) if group else None
         cases.append(Case(name, patient, real, virtuals, located(row, "source") if has_source else None, own))
     warnings = []
     if group is None and len(cases) > 1:
@@ -106,25 +103,15 @@ def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list
     return cases, warnings
 
 
-def _filled(row: Row, column: str) -> str:
-    if not row.text(column):
-        raise TableError(f"{row.where} has nothing under {column}. Fill it in, or remove the row.")
-    return row.text(column)
-
-
 def _is_collection(path: Path) -> bool:
     return path.is_dir() and not is_zarr(path)
-
-
-def _key(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _slides_in(folder: Path) -> dict[str, Path]:
     slides: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
         if has_image_suffix(path) and not path.name.startswith(".") and not path.name.endswith(_OUR_PICTURES):
-            other = slides.setdefault(_key(stem_of(path)), path)
+            other = slides.setdefault(name_key(stem_of(path)), path)
             if other != path:
                 raise SlideError(
                     f"{other} and {path} have the same name. Move one, or list them with --pairs."

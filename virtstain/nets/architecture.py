@@ -2,18 +2,18 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 STRIDE = 4
 """A generator's total stride: a window's origin must be a multiple of it."""
 
 
 class Architecture(BaseModel):
-    """A ResNet generator (Johnson et al. 2016), in the variants that CycleGAN, CUT and ASP use."""
+    """A ResNet generator (Johnson et al. 2016) as CycleGAN, CUT and ASP vary it, or a small student."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    family: Literal["resnet"] = "resnet"
+    family: Literal["resnet", "student"] = "resnet"
     width: int = Field(default=64, ge=1, le=512)
     blocks: int = Field(default=6, ge=0, le=64)
     norm: Literal["instance", "fixed", "none"] = "instance"
@@ -21,7 +21,15 @@ class Architecture(BaseModel):
     down: Literal["stride", "blur"] = "stride"
     up: Literal["transpose", "blur"] = "transpose"
 
+    @model_validator(mode="after")
+    def _students_are_plain(self) -> "Architecture":
+        if self.family == "student" and (self.norm, self.down, self.up) != ("none", "stride", "transpose"):
+            raise ValueError("a student has no norms and no blur")
+        return self
+
     def __str__(self) -> str:
+        if self.family == "student":
+            return f"student, {self.blocks} blocks, width {self.width}, no norm"
         blur = ", anti-aliased" if "blur" in (self.down, self.up) else ""
         norm = {"instance": "instance norm", "fixed": "frozen statistics", "none": "no norm"}[self.norm]
         return f"ResNet-{self.blocks}, width {self.width}, {norm}{blur}"

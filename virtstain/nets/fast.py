@@ -10,10 +10,11 @@ from virtstain.geometry import Box, ceil_div
 from virtstain.nets import kernels
 from virtstain.nets.architecture import STRIDE
 from virtstain.nets.filters import Filter
-from virtstain.nets.generator import EPSILON, FixedNorm, Generator, Unit
+from virtstain.nets.generator import EPSILON, FixedNorm, Unit
 from virtstain.nets.kernels import Target
 from virtstain.nets.pixels import EXACT_GAIN, to_exact_input
 from virtstain.nets.stages import Chain, Normalise, Normaliser, Place, Residual, Stage
+from virtstain.nets.student import Network
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Layout:
     band_pixels: int | None
     """The input is taken in bands of about this many pixels (half as many in fp32), or whole."""
     winograd: bool
+    narrow: int = 96
 
 
 MATRIX_UNITS = Layout(group=2, input_channels=4, band_pixels=None, winograd=False)
@@ -44,7 +46,7 @@ class FastGenerator:
     With `fold`, stored statistics go into the weights. Without, a `Normaliser` supplies them for each window.
     """
 
-    def __init__(self, generator: Generator, target: Target, layout: Layout, fold: bool = True) -> None:
+    def __init__(self, generator: Network, target: Target, layout: Layout, fold: bool = True) -> None:
         self._target, self._layout = target, layout
         self._chain = _Builder(generator, target, layout, fold).build()
         seen = self._chain.needs(Box(0, 0, STRIDE, STRIDE))
@@ -72,18 +74,28 @@ class FastGenerator:
 
 
 class _Builder:
-    def __init__(self, generator: Generator, target: Target, layout: Layout, fold: bool) -> None:
+    def __init__(self, generator: Network, target: Target, layout: Layout, fold: bool) -> None:
         self.architecture, self.head = generator.architecture, Filter.of(generator.head)
         self.target, self.layout, self.fold = target, layout, fold
-        self.units = enumerate(unit for _, unit in generator.named_units())
+        self.units = enumerate(unit for unit in generator.modules() if isinstance(unit, Unit))
         # A block's last bias is a constant on the residual stream. It is never added there: its effect goes
         # into the biases of the layers that read the stream.
-        self.owed = torch.zeros(4 * self.architecture.width)
+        self.owed = torch.zeros(())
 
     def build(self) -> Chain:
+        if self.architecture.family == "student":
+            return Chain(self.student())
         stages = self.encoder()
         stages += [self.block() for _ in range(self.architecture.blocks)]
         return Chain(stages + self.decoder())
+
+    def student(self) -> list[Stage]:
+        stem, _ = self.next_unit(relu=False)
+        weight = (stem.weight * EXACT_GAIN).unflatten(1, (-1, 3))
+        weight = F.pad(weight, (0, 0, 0, 0, 0, self.layout.input_channels - 3)).flatten(1, 2)
+        stages: list[Stage] = [kernels.group(STRIDE), self.direct(replace(stem, weight=weight), relu=False)]
+        stages += [self.block() for _ in range(self.architecture.blocks)]
+        return [*stages, self.direct(self.reading_stream(self.head), relu=False), kernels.ungroup(STRIDE)]
 
     def encoder(self) -> list[Stage]:
         group, blur = self.layout.group, self.architecture.down == "blur"
@@ -106,7 +118,12 @@ class _Builder:
         first = self.reading_stream(first)
         self.owed = self.owed + second.bias
         second = replace(second, bias=torch.zeros_like(second.bias))
-        run = kernels.winograd if self.layout.winograd else kernels.direct
+        # In narrow layers, Winograd's extra passes cost more than its products save.
+        run = (
+            kernels.winograd
+            if self.layout.winograd and len(first.bias) > self.layout.narrow
+            else kernels.direct
+        )
         stages = [
             run(first, self.target, self.fold),
             *first_norm,
@@ -138,7 +155,7 @@ class _Builder:
         return replace(conv, bias=torch.zeros_like(conv.bias)), [Normalise(layer, relu)]
 
     def reading_stream(self, conv: Filter) -> Filter:
-        return replace(conv, bias=conv.bias + conv.weight.sum((2, 3)) @ self.owed)
+        return replace(conv, bias=conv.bias + (conv.weight.sum((2, 3)) * self.owed).sum(1))
 
     def direct(self, conv: Filter, relu: bool = True) -> Stage:
         return kernels.direct(conv, self.target, relu and self.fold)

@@ -1,12 +1,15 @@
 """The generator in its plain form: the definition that every fast form is tested against."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from virtstain.nets.architecture import Architecture
+
+Padding = Literal["reflect", "zeros"]
 
 EPSILON = 1e-5
 BLUR_DOWN = (0.25, 0.5, 0.25)
@@ -53,10 +56,10 @@ class Unit(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, channels: int, architecture: Architecture) -> None:
+    def __init__(self, channels: int, architecture: Architecture, padding: Padding = "reflect") -> None:
         super().__init__()
-        self.first = Unit(_reflecting(channels, channels, 3), architecture)
-        self.second = Unit(_reflecting(channels, channels, 3), architecture)
+        self.first = Unit(_same_size(channels, channels, 3, padding), architecture)
+        self.second = Unit(_same_size(channels, channels, 3, padding), architecture)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.second(F.relu(self.first(x)))
@@ -69,11 +72,11 @@ class Generator(nn.Module):
         super().__init__()
         self.architecture = architecture
         width = architecture.width
-        self.stem = Unit(_reflecting(3, width, 7), architecture)
+        self.stem = Unit(_same_size(3, width, 7), architecture)
         self.down = nn.ModuleList(self._down_unit(channels) for channels in (width, 2 * width))
         self.blocks = nn.ModuleList(Block(4 * width, architecture) for _ in range(architecture.blocks))
         self.up = nn.ModuleList(self._up_unit(channels) for channels in (4 * width, 2 * width))
-        self.head = _reflecting(width, 3, 7)
+        self.head = _same_size(width, 3, 7)
 
     def _down_unit(self, channels: int) -> Unit:
         stride = 1 if self.architecture.down == "blur" else 2
@@ -111,8 +114,8 @@ class Generator(nn.Module):
         return torch.tanh(self.head(self.expand(self.encode(x))))
 
 
-def _reflecting(inputs: int, outputs: int, size: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, size, padding=size // 2, padding_mode="reflect")
+def _same_size(inputs: int, outputs: int, size: int, padding: Padding = "reflect") -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, padding=size // 2, padding_mode=padding)
 
 
 # The anti-aliased resampling of Zhang (ICML 2019), with the borders that CUT gives it.
