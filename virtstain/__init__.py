@@ -26,6 +26,13 @@ if TYPE_CHECKING:
     from virtstain.slides.samples.specimen import Specimen as Specimen
     from virtstain.slides.samples.write import write_sample as write_sample
     from virtstain.slides.slide import open_slide as open_slide
+    from virtstain.training.distill import distill as distill
+    from virtstain.training.options import DistillOptions as DistillOptions
+    from virtstain.training.options import SensitivityOptions as SensitivityOptions
+    from virtstain.training.options import TrainOptions as TrainOptions
+    from virtstain.training.options import TrainResult as TrainResult
+    from virtstain.training.sensitivity import sensitivity as sensitivity
+    from virtstain.training.train import train as train
 
 _HOMES = {
     "VirtstainError": "errors",
@@ -48,6 +55,13 @@ _HOMES = {
     "Specimen": "slides.samples.specimen",
     "write_sample": "slides.samples.write",
     "open_slide": "slides.slide",
+    "train": "training.train",
+    "distill": "training.distill",
+    "sensitivity": "training.sensitivity",
+    "TrainOptions": "training.options",
+    "DistillOptions": "training.options",
+    "SensitivityOptions": "training.options",
+    "TrainResult": "training.options",
 }
 __all__ = list(_HOMES)
 

@@ -21,6 +21,10 @@ class ModelError(VirtstainError):
     """A model or checkpoint cannot be read or used."""
 
 
+class TrainingError(VirtstainError):
+    """Training went wrong, and gave no model."""
+
+
 class DeviceError(VirtstainError):
     """The device cannot run the network."""
 

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
+
+
+def whole_numbers(text: str, count: int) -> list[int] | None:
+    """Numbers as people type them, between commas, semicolons, spaces or an x; None if `text` is not that."""
+    parts = re.split(r"\s*[,;xX\u00d7]\s*|\s+", text.strip(" ()[]"))
+    matches = [re.fullmatch(r"([+-]?\d{1,12})(?:\.0*)?", part) for part in parts]
+    numbers = [int(match[1]) for match in matches if match]
+    return numbers if len(numbers) == len(parts) == count else None
 
 
 @dataclass(frozen=True, slots=True)

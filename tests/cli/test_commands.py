@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import virtstain
 from tests.helpers import GLASS, load
 from virtstain.cli.app import app
-from virtstain.cli.shell import whole_numbers
+from virtstain.geometry import whole_numbers
 
 
 def run(*arguments):

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from virtstain import __version__
-from virtstain.cli import evaluate, infer, info, mask, models, register, sample
+from virtstain.cli import distill, evaluate, infer, info, mask, models, register, sample, sensitivity, train
 
 app = typer.Typer(
     help="Seamless whole-slide virtual staining. For research only: every output is synthetic.",
@@ -18,6 +18,9 @@ app = typer.Typer(
 app.command()(infer.infer)
 app.command("eval")(evaluate.evaluate)
 app.command()(register.register)
+app.command()(train.train)
+app.command()(distill.distill)
+app.command()(sensitivity.sensitivity)
 app.command()(info.info)
 app.command()(mask.mask)
 app.command()(sample.sample)

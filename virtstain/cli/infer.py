@@ -17,10 +17,9 @@ from virtstain.cli.shell import (
     print_json,
     reporting,
     say,
-    whole_numbers,
 )
 from virtstain.errors import UsageError
-from virtstain.geometry import Box
+from virtstain.geometry import Box, whole_numbers
 from virtstain.inference.options import InferOptions, InferResult, Statistics
 from virtstain.slides.writers.formats import Compression, Format
 

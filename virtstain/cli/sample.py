@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Option
 
 import virtstain
-from virtstain.cli.shell import Json, Overwrite, Verbose, print_json, reporting, say, whole_numbers
+from virtstain.cli.shell import Json, Overwrite, Verbose, print_json, reporting, say
 from virtstain.errors import UsageError
 from virtstain.files import refuse_existing
+from virtstain.geometry import whole_numbers
 from virtstain.slides.writers.formats import Compression
 
 

@@ -71,14 +71,6 @@ def reporting(verbose: bool, interrupted: str = "Interrupted.") -> Iterator[None
         raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED) from None
 
 
-def whole_numbers(text: str, count: int) -> list[int] | None:
-    """Numbers as people type them, between commas, semicolons, spaces or an x; None if `text` is not that."""
-    parts = re.split(r"\s*[,;xX\u00d7]\s*|\s+", text.strip(" ()[]"))
-    matches = [re.fullmatch(r"([+-]?\d{1,12})(?:\.0*)?", part) for part in parts]
-    numbers = [int(match[1]) for match in matches if match]
-    return numbers if len(numbers) == len(parts) == count else None
-
-
 def printable(text: str) -> str:
     """File names can hold terminal controls, and bytes that are no text."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)

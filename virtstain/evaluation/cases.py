@@ -7,12 +7,11 @@ from pathlib import Path
 
 from virtstain.errors import SlideError, TableError, UsageError
 from virtstain.evaluation.options import EvalOptions
-from virtstain.slides.readers.choose import is_zarr
-from virtstain.slides.writers.formats import has_image_suffix, stem_of
+from virtstain.slides.finding import is_collection, is_slide_name
+from virtstain.slides.writers.formats import stem_of
 from virtstain.tables import PATIENT_COLUMNS, Row, name_key, read_table
 
 CONTROL = "source (untranslated)"
-_OUR_PICTURES = (".preview.png", ".overlay.png")
 _MPP_COLUMNS = ("slide_mpp", "real_mpp", "virtual_mpp", "source_mpp")
 
 
@@ -34,7 +33,7 @@ def cases_from_paths(
     given = [real, *virtuals, *([source] if source else [])]
     if missing := [path for path in given if not path.exists()]:
         raise SlideError(f"{missing[0]} does not exist. Check the path.")
-    models, folders = _distinct_names(virtuals), [_is_collection(path) for path in given]
+    models, folders = _distinct_names(virtuals), [is_collection(path) for path in given]
 
     def case(name: str, paths: list[Path]) -> Case:
         return Case(
@@ -103,14 +102,10 @@ def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list
     return cases, warnings
 
 
-def _is_collection(path: Path) -> bool:
-    return path.is_dir() and not is_zarr(path)
-
-
 def _slides_in(folder: Path) -> dict[str, Path]:
     slides: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
-        if has_image_suffix(path) and not path.name.startswith(".") and not path.name.endswith(_OUR_PICTURES):
+        if is_slide_name(path):
             other = slides.setdefault(name_key(stem_of(path)), path)
             if other != path:
                 raise SlideError(
@@ -121,7 +116,7 @@ def _slides_in(folder: Path) -> dict[str, Path]:
 
 def _distinct_names(paths: Sequence[Path]) -> list[str]:
     """Short names, with their folders' where needed to tell them apart."""
-    names = [path.resolve().name if _is_collection(path) else stem_of(path) for path in paths]
+    names = [path.resolve().name if is_collection(path) else stem_of(path) for path in paths]
     counts = Counter(names)
     return _numbered(
         [

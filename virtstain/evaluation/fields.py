@@ -7,14 +7,11 @@ import numpy as np
 
 from virtstain.evaluation.stack import Stack
 from virtstain.geometry import Box
-from virtstain.registration.transform import GLASS, LEFT_OUT, Transform
+from virtstain.registration.transform import GLASS, Transform
 from virtstain.registration.warp import Points
 from virtstain.slides.mask import CELL
 from virtstain.slides.tissue import find_tissue
 
-STRETCH = (0.7, 1.4)
-"""A warp may stretch any direction by this much, against the section as a whole, before nuclei are
-deformed."""
 SPOILT = 0.2
 """A field is left out if more than this share of its tissue has no partner, or is stretched."""
 _PROBES, _LEAST_SIDE = 24, 64
@@ -79,15 +76,7 @@ def _with_tissue(stack: Stack, boxes: list[Box], least_tissue: float) -> list[Bo
 
 def _fault(transform: Transform, points: Points) -> str | None:
     """`points` are a field's tissue, in the moving slide."""
-    labels = transform.moving.label_at(points)
-    frame, lost, stretched = transform.fixed.frame, int((labels == LEFT_OUT).sum()), 0
-    for number in set(labels.tolist()) - {LEFT_OUT}:
-        warp = transform.warps[number - 1]
-        partners = warp.invert(points[labels == number])
-        outside = ((partners < 0) | (partners > (frame.width, frame.height))).any(1)
-        lost += int((outside | (transform.fixed.label_at(partners) == LEFT_OUT)).sum())
-        stretches = np.linalg.svd(warp.jacobians(partners), compute_uv=False) / transform.zoom
-        stretched += int(((stretches < STRETCH[0]) | (stretches > STRETCH[1])).any(1).sum())
+    lost, stretched = (fault.sum() for fault in transform.faults(points))
     if lost > SPOILT * len(points):
         return "no partner"
     return "distorted" if stretched > SPOILT * len(points) else None

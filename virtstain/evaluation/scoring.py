@@ -1,7 +1,6 @@
 """Every score of one field."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +19,7 @@ from virtstain.geometry import Box
 from virtstain.metrics import cwssim, markers, texture
 from virtstain.metrics.markers import GRAIN, Agreement, Unmixer, pooled
 from virtstain.metrics.tally import Correlation, Ratio
-from virtstain.slides.provenance import CHROMOGENS, Chromogen
+from virtstain.slides.provenance import Chromogen, parse_chromogen
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.slide import Slide
 
@@ -92,17 +91,6 @@ def chromogens_for(given: Sequence[str], virtuals: Sequence[Slide]) -> tuple[Chr
     if len({frozenset(chromogen.rgb for chromogen in group) for group in recorded}) > 1:
         raise UsageError("The models record different chromogens. Name the real section's with --chromogen.")
     return recorded[0]
-
-
-def parse_chromogen(text: str) -> Chromogen:
-    if re.fullmatch(r"#?[0-9a-fA-F]{6}", text):
-        red, green, blue = bytes.fromhex(text.lstrip("#"))
-        return Chromogen(name=f"#{text.lstrip('#').lower()}", rgb=(red, green, blue))
-    if text.lower() not in CHROMOGENS:
-        raise UsageError(
-            f"--chromogen {text} is unknown. Use {', '.join(CHROMOGENS)} or a colour, as '#3a9a60'."
-        )
-    return CHROMOGENS[text.lower()]
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,14 @@ class Task:
 Stained = tuple[Task, list[tuple[Box, Arriving]]]
 
 
+def assemble(block: Box, results: list[tuple[Box, Arriving]], pixels: Pixels) -> Pixels:
+    """Paste windows' results into `pixels`, which cover `block`."""
+    for box, arriving in results:
+        if (part := box.clip(block)).area:
+            pixels[part.within(block)] = arriving.wait()[part.within(box)]
+    return pixels
+
+
 class Engine:
     """Stains `area` of the stainer's view onto a canvas of the same size."""
 
@@ -79,10 +87,7 @@ class Engine:
         if [box for box, _ in results] == [block]:
             pixels = results[0][1].wait()
         else:
-            pixels = self._canvas.blank(block)
-            for box, arriving in results:
-                if (part := box.clip(block)).area:
-                    pixels[part.within(block)] = arriving.wait()[part.within(box)]
+            pixels = assemble(block, results, self._canvas.blank(block))
         if self._mask is not None:
             for tile in block.split(TILE):
                 if (weights := self._mask.weights(tile)) is not None:

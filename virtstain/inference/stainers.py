@@ -21,6 +21,7 @@ from virtstain.nets.architecture import STRIDE
 from virtstain.nets.devices import is_out_of_memory
 from virtstain.nets.fast import FastGenerator, layout_for
 from virtstain.nets.field import FieldNormaliser
+from virtstain.nets.generator import Generator
 from virtstain.nets.kernels import Target
 from virtstain.slides.mask import CELL
 from virtstain.slides.slide import Slide
@@ -154,6 +155,7 @@ class LocalStainer(FoldedStainer):
 
     def __init__(self, model: Model, target: Target, options: InferOptions) -> None:
         super().__init__(model, target, options)
+        assert isinstance(model.generator, Generator)
         self._alone = AloneGenerator(model.generator, target, careful=False)
         self._channels = [unit.conv.out_channels for _, unit in model.generator.named_units()]
         self._cell_size = model.card.cell_px
@@ -182,6 +184,7 @@ class TileStainer(Stainer):
 
     def __init__(self, model: Model, target: Target, options: InferOptions) -> None:
         super().__init__(model, target)
+        assert isinstance(model.generator, Generator)
         self._net = AloneGenerator(model.generator, target, careful=True)
         self._size = options.tile_size or TILE
         self._overlap = self._size // 4 if options.overlap is None else options.overlap

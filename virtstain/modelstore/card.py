@@ -13,7 +13,9 @@ from virtstain.nets.architecture import STRIDE, Architecture
 from virtstain.slides.provenance import Chromogen, Colour, Record, Text
 
 CARD_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
-FORMAT_VERSION = 1
+REVERSE_FOLDER, RUN_FOLDER = "reverse", "training"
+"""Inside a trained model: the model for the other direction, and what training keeps."""
+FORMAT_VERSION = 2
 DEFAULT_MODEL = "he-ck7"
 
 _PACKAGE = Path(__file__).parent.parent
@@ -31,7 +33,8 @@ class TrainingData(Record):
 
 
 class Card(Record):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    """Version 2 adds students."""
     name: Text = Field(min_length=1)
     architecture: Architecture
     source_stain: Text
@@ -80,6 +83,8 @@ def find_model(model: StrPath | None = None) -> Path:
         return path
     if str(path).lower() in builtins:
         return builtins[str(path).lower()]
+    if (path / RUN_FOLDER).is_dir():
+        raise ModelError(f"{path} is a training run that has not finished. Repeat its command to go on.")
     if path.exists():
         raise ModelError(
             f"{path} is not a virtstain model, which is a folder with {CARD_FILE}. "

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import torch
 from pydantic import ValidationError
 
 from virtstain.errors import UsageError
@@ -12,10 +10,10 @@ from virtstain.files import StrPath
 from virtstain.geometry import Box
 from virtstain.modelstore.card import Card, TrainingData, problems
 from virtstain.modelstore.checkpoints import find_checkpoint, read_checkpoint
+from virtstain.modelstore.glass import glass_response
 from virtstain.modelstore.model import check_destination, save_model, serialise
-from virtstain.nets.generator import Generator
-from virtstain.nets.pixels import to_input, to_pixels
-from virtstain.slides.provenance import CHROMOGENS, Colour
+from virtstain.slides.provenance import CHROMOGENS
+from virtstain.slides.readers.base import Pixels
 from virtstain.slides.samples.specimen import GLASS, Specimen
 
 
@@ -49,7 +47,7 @@ def import_model(checkpoint: StrPath, out: StrPath, facts: ModelFacts, overwrite
             target_stain=facts.target_stain,
             chromogens=tuple(CHROMOGENS[name] for name in facts.chromogens),
             mpp=facts.mpp,
-            glass_rgb=glass_colour(generator),
+            glass_rgb=glass_response(generator, _generated_tissue(), GLASS["he"]),
             statistics="local" if generator.architecture.norm == "instance" else "model",
             cell_px=facts.cell_px,
             training_data=TrainingData(description="Unknown: imported from a checkpoint."),
@@ -64,15 +62,6 @@ def import_model(checkpoint: StrPath, out: StrPath, facts: ModelFacts, overwrite
     return card
 
 
-@torch.inference_mode()
-def glass_colour(generator: Generator) -> Colour:
-    """What the generator makes of glass that lies beside tissue."""
-    specimen, glass = Specimen(dense=True), np.s_[:, 152:200]
-    samples = []
-    for box in Box(0, 0, 1024, 256).split(256):
-        tile = specimen.render(box)
-        tile[:, 128:] = GLASS["he"]
-        samples.append(to_pixels(generator(to_input(torch.from_numpy(tile)[None])))[0].numpy()[glass])
-    # With instance norm the colour depends on the tissue, which can only tint it.
-    red, green, blue = max(np.median(samples, axis=(1, 2)).astype(int).tolist(), key=sum)
-    return red, green, blue
+def _generated_tissue() -> list[Pixels]:
+    specimen = Specimen(dense=True)
+    return [specimen.render(box) for box in Box(0, 0, 1024, 256).split(256)]

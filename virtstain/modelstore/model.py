@@ -11,15 +11,16 @@ import torch
 from virtstain.errors import ModelError, OutputError
 from virtstain.files import StrPath, Workspace, refuse_existing, write_whole, writing
 from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE, Card, find_model, read_card
-from virtstain.nets.generator import Generator
+from virtstain.nets.student import Network, build_network
 
 _README = "README.md"
+MODEL_FILES = frozenset((CARD_FILE, WEIGHTS_FILE, _README))
 
 
 @dataclass(frozen=True)
 class Model:
     card: Card
-    generator: Generator
+    generator: Network
     """In fp32, on the CPU."""
     folder: Path
 
@@ -37,7 +38,7 @@ def load_model(model: StrPath | None = None) -> Model:
     if hashlib.sha256(weights).hexdigest() != card.weights_sha256:
         raise ModelError(f"{path} is damaged: it does not match the hash in its card. Copy the model again.")
     with torch.device("meta"):
-        generator = Generator(card.architecture)
+        generator = build_network(card.architecture)
     try:
         state = {name: tensor.float() for name, tensor in safetensors.torch.load(weights).items()}
         generator.load_state_dict(state, assign=True)
@@ -46,7 +47,7 @@ def load_model(model: StrPath | None = None) -> Model:
     return Model(card, generator.eval().requires_grad_(False), folder)
 
 
-def serialise(generator: Generator) -> tuple[bytes, str]:
+def serialise(generator: Network) -> tuple[bytes, str]:
     """The weights file and its hash. A tensor is stored in fp16 where that loses nothing."""
     state = {name: tensor.cpu().contiguous() for name, tensor in generator.state_dict().items()}
     small = {name: t.half() if torch.equal(t.half().float(), t) else t for name, t in state.items()}
@@ -58,7 +59,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     """An empty folder is free. A model is replaced only on request, and anything else never."""
     with writing(folder, "Choose another folder."):
         names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
-    if names and not (CARD_FILE in names and names <= {CARD_FILE, WEIGHTS_FILE, _README}):
+    if names and not (CARD_FILE in names and names <= MODEL_FILES):
         raise OutputError(
             f"{folder} holds other files than a model's, and is never replaced. Choose a new folder."
         )
@@ -72,10 +73,15 @@ def save_model(folder: Path, card: Card, weights: bytes, overwrite: bool = False
         check_destination(folder, overwrite)
         staged = workspace.folder / "model"
         shutil.rmtree(staged, ignore_errors=True)
-        write_whole(staged / WEIGHTS_FILE, weights)
-        write_whole(staged / _README, _readme(card).encode())
-        write_whole(staged / CARD_FILE, card.model_dump_json(indent=2).encode() + b"\n")
+        write_model(staged, card, weights)
         workspace.publish(staged)
+
+
+def write_model(folder: Path, card: Card, weights: bytes) -> None:
+    """The card comes last, and holds the weights' hash: an unfinished model does not load."""
+    write_whole(folder / WEIGHTS_FILE, weights)
+    write_whole(folder / _README, _readme(card).encode())
+    write_whole(folder / CARD_FILE, card.model_dump_json(indent=2).encode() + b"\n")
 
 
 def _readme(card: Card) -> str:

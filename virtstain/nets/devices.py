@@ -22,6 +22,14 @@ def choose_target(device: str | None = None, precision: str | None = None) -> Ta
     return Target(chosen, DTYPES[precision])
 
 
+def choose_training_target(device: str | None = None, precision: str | None = None) -> Target:
+    """Like `choose_target`, but bf16 on the GPUs that have it: gradients underflow in fp16."""
+    chosen = _device(device)
+    if precision is None and chosen.type == "cuda" and torch.cuda.get_device_capability(chosen) >= (8, 0):
+        precision = "bf16"
+    return choose_target(device, precision)
+
+
 def precision_of(target: Target) -> str:
     return next(name for name, dtype in DTYPES.items() if dtype == target.dtype)
 
@@ -40,12 +48,18 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def running_on(target: Target) -> Iterator[None]:
-    """Inference settings. cuDNN tunes its kernels, and TF32 is off, so that fp32 means fp32."""
+    """Inference settings."""
+    with torch.inference_mode(), tuned_for(target):
+        yield
+
+
+@contextmanager
+def tuned_for(target: Target) -> Iterator[None]:
+    """cuDNN tunes its kernels, and TF32 is off, so that fp32 means fp32."""
     cudnn = torch.backends.cudnn
     # torch 2.9 added a second switch for TF32, and refuses the first once a program has used the second.
     exact = (cudnn.conv, "fp32_precision", "ieee") if hasattr(cudnn, "conv") else (cudnn, "allow_tf32", False)
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode())
         for owner, name, value in ((cudnn, "benchmark", True), exact):
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)

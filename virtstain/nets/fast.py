@@ -10,7 +10,7 @@ from virtstain.geometry import Box, ceil_div
 from virtstain.nets import kernels
 from virtstain.nets.architecture import STRIDE
 from virtstain.nets.filters import Filter
-from virtstain.nets.generator import EPSILON, FixedNorm, Unit
+from virtstain.nets.generator import FixedNorm, Unit
 from virtstain.nets.kernels import Target
 from virtstain.nets.pixels import EXACT_GAIN, to_exact_input
 from virtstain.nets.stages import Chain, Normalise, Normaliser, Place, Residual, Stage
@@ -27,13 +27,15 @@ class Layout:
     band_pixels: int | None
     """The input is taken in bands of about this many pixels (half as many in fp32), or whole."""
     winograd: bool
-    narrow: int = 96
 
 
 MATRIX_UNITS = Layout(group=2, input_channels=4, band_pixels=None, winograd=False)
 """For GPUs: 13% more arithmetic, but every layer is wide enough for tensor cores."""
 CACHED = Layout(group=1, input_channels=3, band_pixels=130_000, winograd=True)
 """For CPUs: no zero taps, and every tensor stays in cache."""
+
+
+_NARROW = 96
 
 
 def layout_for(device: torch.device) -> Layout:
@@ -119,11 +121,7 @@ class _Builder:
         self.owed = self.owed + second.bias
         second = replace(second, bias=torch.zeros_like(second.bias))
         # In narrow layers, Winograd's extra passes cost more than its products save.
-        run = (
-            kernels.winograd
-            if self.layout.winograd and len(first.bias) > self.layout.narrow
-            else kernels.direct
-        )
+        run = kernels.winograd if self.layout.winograd and len(first.bias) > _NARROW else kernels.direct
         stages = [
             run(first, self.target, self.fold),
             *first_norm,
@@ -166,5 +164,4 @@ def _folded(unit: Unit) -> Filter:
     if isinstance(norm, torch.nn.Identity):
         return conv
     assert isinstance(norm, FixedNorm), "instance norm cannot be folded"
-    scale = norm.gain * torch.rsqrt(norm.variance + EPSILON)
-    return conv.then_affine(scale, norm.offset - norm.mean * scale)
+    return conv.then_affine(*norm.affine())

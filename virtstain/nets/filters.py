@@ -36,7 +36,7 @@ class Filter:
         weight, bias = conv.weight.detach(), conv.bias.detach()
         first = -(weight.shape[-1] // 2)
         if isinstance(conv, nn.ConvTranspose2d):
-            return cls(weight.transpose(0, 1).flip(2, 3), bias, first, up=conv.stride[0])
+            return cls(untransposed(weight), bias, first, up=conv.stride[0])
         return cls(weight, bias, first, stride=conv.stride[0])
 
     @property
@@ -55,15 +55,28 @@ class Filter:
 
     def regrouped(self, inputs: int, outputs: int) -> Filter:
         """The same map, from a tensor grouped by `inputs` to one grouped by `outputs`, with `up` 1."""
+        taps, first, stride = self.regrouping(inputs, outputs)
+        return Filter(scatter(self.weight, taps), self.bias.repeat(outputs**2), first, stride)
+
+    def regrouping(self, inputs: int, outputs: int) -> tuple[Tensor, int, int]:
+        """Where `regrouped` puts each tap, for `scatter`; and its `first` and `stride`."""
         stride, remainder = divmod(outputs * self.stride, inputs * self.up)
         assert remainder == 0, "an output group must advance by whole input groups"
         groups = torch.arange(-self.size, self.size + stride)
         position = (groups * inputs + torch.arange(inputs)[:, None]) * self.up
-        # taps[place in the output group, place in the input group, which input group]
-        taps = position - torch.arange(outputs)[:, None, None] * self.stride - self.first
-        exists = (taps >= 0) & (taps < self.size)
-        used = exists.flatten(0, 1).any(0)
-        taps = torch.where(exists, taps, self.size)[..., used]
-        weight = F.pad(self.weight, (0, 1, 0, 1))[:, :, taps][..., taps]
-        weight = weight.permute(2, 5, 0, 3, 6, 1, 4, 7).flatten(3, 5).flatten(0, 2)
-        return Filter(weight, self.bias.repeat(outputs**2), int(groups[used][0]), stride)
+        # taps[place in the output group, place in the input group, which input group, tap] is 0 or 1
+        wanted = position - torch.arange(outputs)[:, None, None] * self.stride - self.first
+        taps = wanted[..., None] == torch.arange(self.size)
+        used = taps.any(3).flatten(0, 1).any(0)
+        return taps[:, :, used].to(self.weight), int(groups[used][0]), stride
+
+
+def untransposed(weight: Tensor) -> Tensor:
+    """A transposed convolution's weights as a `Filter` holds them."""
+    return weight.transpose(0, 1).flip(2, 3)
+
+
+def scatter(weight: Tensor, taps: Tensor) -> Tensor:
+    """A product, not a look-up, so that its gradient is summed in a fixed order."""
+    spread = torch.einsum("abyx,pigy->abxpig", weight, taps)
+    return torch.einsum("abxpig,qjhx->pqaijbgh", spread, taps).flatten(3, 5).flatten(0, 2)

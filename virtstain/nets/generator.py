@@ -38,6 +38,11 @@ class FixedNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.batch_norm(x, self.mean, self.variance, self.gain, self.offset, eps=EPSILON)
 
+    def affine(self) -> tuple[Tensor, Tensor]:
+        """The same map as a scale and a shift of each channel."""
+        scale = self.gain * torch.rsqrt(self.variance + EPSILON)
+        return scale, self.offset - self.mean * scale
+
 
 class Unit(nn.Module):
     """A convolution and the norm after it."""
@@ -110,8 +115,11 @@ class Generator(nn.Module):
             x = F.relu(unit(_blur_up(x) if self.architecture.up == "blur" else x))
         return x
 
+    def decode(self, embedding: Tensor) -> Tensor:
+        return torch.tanh(self.head(self.expand(embedding)).float())
+
     def forward(self, x: Tensor) -> Tensor:
-        return torch.tanh(self.head(self.expand(self.encode(x))))
+        return self.decode(self.encode(x))
 
 
 def _same_size(inputs: int, outputs: int, size: int, padding: Padding = "reflect") -> nn.Conv2d:

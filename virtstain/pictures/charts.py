@@ -23,7 +23,7 @@ def draw_distribution(scores: Sequence[float], chance: Sequence[float], control:
     axes.legend(frameon=False, fontsize=8)
     axes.locator_params("y", integer=True)
     axes.spines[["top", "right"]].set_visible(False)
-    return _saved(figure, "png")
+    return saved(figure, "png")
 
 
 def draw_score_map(thumbnail: bytes, bounds: Box, boxes: Sequence[Box], scores: Sequence[float]) -> bytes:
@@ -42,10 +42,10 @@ def draw_score_map(thumbnail: bytes, bounds: Box, boxes: Sequence[Box], scores: 
             axes.text(*centre, f"{score:.2f}", ha="center", va="center", fontsize=7, bbox=label)
     axes.tick_params(labelsize=7)
     figure.colorbar(squares, label="CW-SSIM", shrink=0.7, extend="min")
-    return _saved(figure, "jpeg")
+    return saved(figure, "jpeg")
 
 
-def _saved(figure: Figure, kind: str) -> bytes:
+def saved(figure: Figure, kind: str) -> bytes:
     encoded = io.BytesIO()
     figure.savefig(encoded, format=kind)
     return encoded.getvalue()

@@ -19,6 +19,9 @@ Labels = NDArray[np.uint8]
 
 GLASS, LEFT_OUT = 0, 255
 """Every other label is a piece's number, from 1."""
+STRETCH = (0.7, 1.4)
+"""A warp may stretch any direction by this much, against the section as a whole, before nuclei are
+deformed."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,19 @@ class Transform:
     def scale(self) -> float:
         """How much larger the fixed section is, by the slides' pixel sizes."""
         return self.fixed.frame.mpp / (self.zoom * self.moving.frame.mpp)
+
+    def faults(self, points: Points) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """For points on the moving slide's tissue: which have no partner, and which are distorted."""
+        labels, frame = self.moving.label_at(points), self.fixed.frame
+        lost, stretched = labels == LEFT_OUT, np.zeros(len(points), bool)
+        for number in set(labels.tolist()) - {LEFT_OUT}:
+            warp, own = self.warps[number - 1], labels == number
+            partners = warp.invert(points[own])
+            outside = ((partners < 0) | (partners > (frame.width, frame.height))).any(1)
+            lost[own] = outside | (self.fixed.label_at(partners) == LEFT_OUT)
+            stretches = np.linalg.svd(warp.jacobians(partners), compute_uv=False) / self.zoom
+            stretched[own] = ((stretches < STRETCH[0]) | (stretches > STRETCH[1])).any(1)
+        return lost, stretched
 
     def warnings(self) -> list[str]:
         cases = {

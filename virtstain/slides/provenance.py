@@ -1,11 +1,12 @@
 """The record that every slide written by virtstain carries. It holds no file names or vendor metadata."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from virtstain import __version__
-from virtstain.errors import SlideError
+from virtstain.errors import SlideError, UsageError
 
 Byte = Annotated[int, Field(ge=0, le=255)]
 Colour = tuple[Byte, Byte, Byte]
@@ -28,6 +29,17 @@ CHROMOGENS = {
     "dab": Chromogen(name="DAB", rgb=(170, 109, 79)),  # the vector of Ruifrok and Johnston (2001)
     "red": Chromogen(name="red", rgb=(205, 75, 100)),
 }
+
+
+def parse_chromogen(text: str) -> Chromogen:
+    if re.fullmatch(r"#?[0-9a-fA-F]{6}", text):
+        red, green, blue = bytes.fromhex(text.lstrip("#"))
+        return Chromogen(name=f"#{text.lstrip('#').lower()}", rgb=(red, green, blue))
+    if text.lower() not in CHROMOGENS:
+        raise UsageError(
+            f"--chromogen {text} is unknown. Use {', '.join(CHROMOGENS)} or a colour, as '#3a9a60'."
+        )
+    return CHROMOGENS[text.lower()]
 
 
 class Origin(Record):

@@ -1,0 +1,62 @@
+"""`virtstain sensitivity`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import virtstain
+from virtstain.cli import learning
+from virtstain.cli.shell import Json, Overwrite, SlideMpp, Verbose, print_json, print_table, reporting, say
+from virtstain.training.options import SensitivityOptions
+
+
+def sensitivity(
+    model: Annotated[
+        list[str], Option(metavar="NAME|DIR", help="A model. More can follow, to compare them.")
+    ],
+    slides: learning.Slides,
+    more: Annotated[list[str] | None, Argument(metavar="[MODEL]...", hidden=True)] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="A folder for the table and the plots.")] = None,
+    slide_mpp: SlideMpp = None,
+    tiles: Annotated[int, Option(metavar="N", help="How many random tiles of tissue.")] = 100,
+    tile_size: Annotated[int | None, Option(metavar="N", help="Their side.", show_default="512")] = None,
+    factor: Annotated[
+        list[float] | None,
+        Option(metavar="X", help="A change's strength; 1 is none. Repeatable.", show_default="0.5 to 1.5"),
+    ] = None,
+    seed: learning.Seed = 0,
+    device: learning.Device = None,
+    precision: learning.Precision = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Measure how much models' embeddings move under changes of contrast, brightness and colour."""
+    with reporting(verbose):
+        options = SensitivityOptions(
+            slide_mpp=slide_mpp,
+            tiles=tiles,
+            tile_size=tile_size,
+            factors=tuple(factor or SensitivityOptions.factors),
+            seed=seed,
+            device=device,
+            precision=precision,
+            overwrite=overwrite,
+        )
+        with learning.showing_events() as listen:
+            result = virtstain.sensitivity([*model, *(more or ())], slides, out, options, progress=listen)
+        if json:
+            print_json(asdict(result))
+        else:
+            rows: dict[tuple[str, str], list[str]] = {}
+            for r in result.responses:
+                rows.setdefault((r.change, r.model), []).append(f"{r.mse:.3g} ({r.relative_mse:.1%})")
+            factors = dict.fromkeys(f"x {r.factor:g}" for r in result.responses)
+            print_table([[*key, *rows[key]] for key in sorted(rows)], ["Change", "Model", *factors])
+        say(
+            f"Embedding MSE over {result.tiles} tiles of {result.tile_size} px. In brackets, as a share of the "
+            "embedding's variance: compare models by that."
+        )
+        say(f"Table and plots: {out}" if out else "--out DIR saves the table and the plots.", "green")

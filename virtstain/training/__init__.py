@@ -1,0 +1,1 @@
+"""Training, distilling and probing models."""

@@ -1,0 +1,72 @@
+"""From a listing to sections that are paired and split."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from virtstain.errors import UsageError
+from virtstain.files import digest
+from virtstain.training.listing import Entry, Listing
+from virtstain.training.options import Reporter, TrainOptions
+from virtstain.training.pairing import pair_up
+from virtstain.training.sections import Section, natural_mpp, read_headers, survey, without_copies
+from virtstain.training.split import hold_out
+
+
+@dataclass(frozen=True)
+class Dataset:
+    sources: list[Section]
+    targets: list[Section]
+    held_out: str
+
+    @property
+    def pairs(self) -> int:
+        return sum(section.partner is not None for section in self.sources)
+
+    @property
+    def identity(self) -> str:
+        """Of what the user gave, whatever the files are called and wherever they are."""
+        return digest(
+            [
+                [
+                    (s.scan.fingerprint, s.slide_mpp, s.scan.entry.held_out, bool(s.held.all()), partner)
+                    for s in side
+                    for partner in [s.partner and s.partner.scan.fingerprint]
+                ]
+                for side in (self.sources, self.targets)
+            ]
+        )
+
+    @property
+    def slides_seen(self) -> tuple[str, ...]:
+        """Fingerprints of the slides that are trained on, wholly or in part."""
+        sections = (*self.sources, *self.targets)
+        return tuple(s.scan.fingerprint for s in sections if not s.scan.is_tile and not s.held.all())
+
+
+def two_stains(
+    listing: Listing, options: TrainOptions, mpp: float | None, transforms: Path, reporter: Reporter
+) -> Dataset:
+    scans = [
+        read_headers(entries, own or options.slide_mpp, reporter)
+        for entries, own in ((listing.sources, options.source_mpp), (listing.targets, options.target_mpp))
+    ]
+    known = {scan.fingerprint: scan for scan in scans[0] if scan.fingerprint and not scan.is_tile}
+    for scan in scans[1]:
+        if scan.fingerprint in known:
+            raise UsageError(f"{scan.entry.path} is both a source and a target. Check the two lists.")
+    mpp = mpp or natural_mpp(scans[0])
+    sources, targets = (survey(side, mpp, reporter) for side in scans)
+    pair_up(listing.pairs, [*targets[::-1], *sources[::-1]], options.aligned, transforms, reporter)
+    sources, targets = without_copies(sources), without_copies(targets)
+    return _told(Dataset(sources, targets, hold_out(sources, targets)), reporter)
+
+
+def one_stain(entries: list[Entry], slide_mpp: float | None, mpp: float, reporter: Reporter) -> Dataset:
+    sections = without_copies(survey(read_headers(entries, slide_mpp, reporter), mpp, reporter))
+    return _told(Dataset(sections, [], hold_out(sections)), reporter)
+
+
+def _told(dataset: Dataset, reporter: Reporter) -> Dataset:
+    names = [section.scan.entry.path.name for section in dataset.sources if section.held.any()]
+    reporter.say(f"Held out: {dataset.held_out} ({', '.join(names[:5])}{', ...' * (len(names) > 5)}).")
+    return dataset

@@ -1,0 +1,240 @@
+"""From slides to a model."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from virtstain.errors import ModelError, UsageError
+from virtstain.files import StrPath
+from virtstain.inference.transfer import Transfer
+from virtstain.metrics.markers import Unmixer
+from virtstain.modelstore.card import CARD_FILE, REVERSE_FOLDER, TrainingData
+from virtstain.modelstore.model import Model, load_model
+from virtstain.nets.devices import precision_of
+from virtstain.nets.generator import Generator
+from virtstain.nets.pixels import to_input
+from virtstain.pictures.sheet import draw_sheet
+from virtstain.slides.provenance import Chromogen, parse_chromogen
+from virtstain.training import health
+from virtstain.training.batches import Batches
+from virtstain.training.checkpoints import Check, Checkpoint, Run
+from virtstain.training.crops import Cutter, find_places, held_out_fields
+from virtstain.training.cyclegan import CycleGan, compiles_well
+from virtstain.training.dataset import Dataset, two_stains
+from virtstain.training.export import Exporter, name_for
+from virtstain.training.folder import RunFolder, what_is_asked
+from virtstain.training.listing import Listing, list_both, with_holdout
+from virtstain.training.loop import Loop
+from virtstain.training.options import OnEvent, Paths, Preset, Reporter, TrainOptions, TrainResult
+from virtstain.training.ranks import Ranks, joined
+from virtstain.training.recipes import PRESETS, Recipe, choose_recipe
+from virtstain.training.shelf import Shelf
+from virtstain.training.validation import Fields, score
+
+_STATISTICS_BATCHES, _STATISTICS_PIXELS = 8, 1 << 20
+
+
+def train(
+    source: Paths | None = None,
+    target: Paths | None = None,
+    *,
+    out: StrPath,
+    pairs: StrPath | None = None,
+    options: TrainOptions | None = None,
+    progress: OnEvent | None = None,
+) -> TrainResult:
+    """Train a model from `source` to `target` slides or tiles, from a table of serial `pairs`, or from both.
+
+    The same call goes on where an interrupted one stopped. Under `torchrun`, every process makes it.
+    """
+    started, options = time.perf_counter(), options or TrainOptions()
+    listing = list_both(source, target, Path(pairs) if pairs else None, options.aligned)
+    listing.sources = with_holdout(listing.sources, options.holdout)
+    given, folder = _models_to_start_from(options), RunFolder(Path(out), options.overwrite)
+    inputs = [*listing.inputs, *(model.folder / CARD_FILE for model in given)]
+    with (
+        joined(options.device, options.precision) as ranks,
+        folder.locked(inputs, ranks.is_leader),
+        Shelf() as shelf,
+    ):
+        reporter = Reporter(progress if ranks.is_leader else None)
+        job = _Job(options, given, folder, ranks, shelf, reporter)
+        result = job.run(*ranks.from_leader(lambda: job.prepare(listing)))
+    return replace(result, seconds=time.perf_counter() - started)
+
+
+def _models_to_start_from(options: TrainOptions) -> list[Model]:
+    if options.init is None:
+        return []
+    model = load_model(options.init)
+    if not isinstance(model.generator, Generator):
+        raise ModelError(f"{model.card.name} is a student, and cannot be trained on. Start from its teacher.")
+    if options.width is not None or options.blocks is not None:
+        raise UsageError("--init sets the network. Leave --width and --blocks out.")
+    reverse = model.folder / REVERSE_FOLDER
+    return [model, load_model(reverse)] if (reverse / CARD_FILE).exists() else [model]
+
+
+@dataclass
+class _Job:
+    options: TrainOptions
+    given: list[Model]
+    folder: RunFolder
+    ranks: Ranks
+    shelf: Shelf
+    reporter: Reporter
+
+    @cached_property
+    def chromogens(self) -> tuple[Chromogen, ...]:
+        inherited = self.given[0].card.chromogens if self.given else ()
+        chromogens = tuple(map(parse_chromogen, self.options.chromogens)) or inherited
+        return chromogens or (parse_chromogen("dab"),)
+
+    def prepare(self, listing: Listing) -> tuple[Dataset, Checkpoint]:
+        """On the leader."""
+        options, start = self.options, self.given[0].card if self.given else None
+        Unmixer(self.chromogens)
+        mpp = options.mpp or (start.mpp if start else None)
+        data = two_stains(listing, options, mpp, self.folder.inner / "transforms", self.reporter)
+        asked = what_is_asked(options, data=data.identity, init=start and start.weights_sha256)
+        if (checkpoint := self.folder.earlier("train", asked)) is not None:
+            return data, checkpoint
+        usual = PRESETS[Preset(options.preset)].crop_size
+        places = find_places((data.sources, data.targets), options.crop_size, usual)
+        if start is not None:
+            options = replace(options, width=start.architecture.width, blocks=start.architecture.blocks)
+        pixels = max(side.tissue_pixels for side in places)
+        recipe = choose_recipe(options, data.sources[0].mpp, places[0].size, pixels, self.ranks.count)
+        if not any(section.partner for section in places[0].used):
+            recipe = recipe.model_copy(update={"guide": 0})
+        return data, Checkpoint(Run(command="train", asked=asked, recipe=recipe.model_dump()))
+
+    def run(self, data: Dataset, checkpoint: Checkpoint) -> TrainResult:
+        self.data, self.recipe, resumed = data, Recipe.model_validate(checkpoint.run.recipe), checkpoint.step
+        finished = self.ranks.from_leader(lambda: self.folder.is_finished(checkpoint))
+        if not finished:
+            self._train(checkpoint)
+        scores = self.ranks.from_leader(lambda: checkpoint.run.checks[-1].scores)
+        for concern in health.concerns(scores, self.chromogens):
+            self.reporter.warn(concern)
+        return TrainResult(
+            status="up-to-date" if finished else "done",
+            model=self.folder.out,
+            reverse=self.folder.out / REVERSE_FOLDER,
+            steps=self.recipe.steps,
+            resumed_steps=resumed,
+            held_out=data.held_out,
+            scores=scores,
+            device=str(self.ranks.target.device),
+            precision=precision_of(self.ranks.target),
+            seconds=0,
+            warnings=tuple(self.reporter.warnings),
+        )
+
+    def _train(self, checkpoint: Checkpoint) -> None:
+        recipe, ranks, device = self.recipe, self.ranks, self.ranks.target.device
+        sides = find_places((self.data.sources, self.data.targets), recipe.crop_size, recipe.crop_size)
+        self.cutters = (
+            Cutter(sides[0], self.shelf, self.reporter),
+            Cutter(sides[1], self.shelf, self.reporter),
+        )
+        batches = Batches(self.cutters, recipe, ranks.share(recipe.batch_size), Transfer(device))
+        ranks.from_leader(self._announce)
+        generators = [model.generator for model in self.given if isinstance(model.generator, Generator)]
+        compiled = compiles_well(device) if self.options.compile is None else self.options.compile
+        self.gan = CycleGan(recipe, ranks, self._statistics_sample, generators, compiled)
+        loop = Loop(self.gan, batches, self._check, self._watch, self.folder, ranks, self.reporter)
+        loop.run(checkpoint, self.options.check_every)
+        ranks.from_leader(lambda: self._finish(checkpoint.run.checks[-1]))
+
+    def _announce(self) -> None:
+        """Whatever could fail at a check or at the end is tried now."""
+        recipe, data = self.recipe, self.data
+        most = 24 if self.ranks.target.device.type == "cpu" else 96
+        self.fields = Fields(held_out_fields(data.sources, most), self.shelf)
+        self.exporters = self._exporter(0), self._exporter(1)
+        self.reporter.say(
+            f"Training {self._description()} On {self.ranks.count} x {self.ranks.target.device}, in "
+            f"{precision_of(self.ranks.target)}. Curves and samples: {self.folder.inner}"
+        )
+        for cutter, sections in zip(self.cutters, (data.sources, data.targets), strict=True):
+            used = set(cutter.places.used)
+            if unused := [s.scan.entry.path for s in sections if s not in used and not s.held.all()]:
+                self.reporter.warn(
+                    f"{len(unused)} images have no {recipe.crop_size} px crop of tissue, and are not used: "
+                    + ", ".join(map(str, unused[:5]))
+                )
+        if not self.fields.real:
+            self.reporter.warn(health.UNCHECKED)
+        elif not recipe.guide:
+            self.reporter.say("The pairs score this run but do not guide it. --guide-weight 20 would.")
+
+    def _description(self) -> str:
+        recipe, data = self.recipe, self.data
+        guided = f"guided by {data.pairs} pairs" if recipe.guide else "unpaired"
+        start = f", starting from {self.given[0].card.name}" if self.given else ""
+        return (
+            f"with the {self.options.preset} preset{start}, {guided}, on {len(data.sources)} source and "
+            f"{len(data.targets)} target images at {data.sources[0].mpp:g} µm/px: {recipe.steps:,} steps of "
+            f"{recipe.batch_size} crops of {recipe.crop_size} px."
+        )
+
+    def _exporter(self, side: int) -> Exporter:
+        options, start = self.options, self.given[0].card if self.given else None
+        stains = (
+            options.source_stain or (start.source_stain if start else "H&E"),
+            options.target_stain or (start.target_stain if start else "IHC"),
+        )
+        seen = dict.fromkeys((*(start.training_data.slides if start else ()), *self.data.slides_seen))
+        description = f"Trained {self._description()} Held out: {self.data.held_out}."
+        facts = {
+            "name": name_for(self.folder.out, options.name) + "-reverse" * side,
+            "source_stain": stains[side],
+            "target_stain": stains[1 - side],
+            "chromogens": () if side else self.chromogens,
+            "mpp": self.data.sources[0].mpp,
+            "cell_px": self.recipe.crop_size,
+            "training_data": TrainingData(description=description, slides=tuple(seen)),
+            "licence": options.licence or (start.licence if start else "not stated"),
+            "caveat": "Research model" if self.fields.real and not side else "Placement unchecked",
+        }
+        rng, cutter = np.random.default_rng(0), self.cutters[side]
+        return Exporter(facts, [cutter.cut(rng, 0)[0] for _ in range(4)], cutter.glass())
+
+    def _statistics_sample(self, side: int) -> Iterator[Tensor]:
+        rng = np.random.default_rng((self.recipe.seed, 2, side))
+        count = min(max(_STATISTICS_PIXELS // self.recipe.crop_size**2, 4), 32)
+        for _ in range(_STATISTICS_BATCHES):
+            crops = np.stack([self.cutters[side].cut(rng)[0] for _ in range(count)])
+            yield to_input(torch.from_numpy(crops).to(self.ranks.target.device))
+
+    def _check(self, step: int) -> Check:
+        unfinished = [f"A snapshot after step {step:,} of {self.recipe.steps:,}."]
+        model = self.exporters[0].write(self.folder.inner / "latest", self.gan.averaged[0], unfinished)
+        outputs = self.fields.stain(model, self.ranks.target)
+        rows = {"Source": self.fields.sources, "Virtual": outputs, "Real": self.fields.real}
+        self.folder.write_samples(step, draw_sheet(rows, f"Held-out tissue after step {step:,}"))
+        scores = score(self.fields, outputs, self.chromogens, self.exporters[1].glass)
+        self.reporter.say(f"Step {step:,}: {health.summary(scores, self.chromogens)}")
+        return Check(step=step, scores=scores, faults=health.faults(scores))
+
+    def _watch(self, checks: Sequence[Check]) -> None:
+        if not self.options.keep_going:
+            health.stop_if_lost(checks, self.recipe.steps)
+        if health.SETTLED <= checks[-1].step < self.recipe.steps:
+            for fault in checks[-1].faults:
+                self.reporter.warn(health.FAULTS[fault], passing=True)
+
+    def _finish(self, last: Check) -> None:
+        general = "It has no clinical validity, and is untested on other laboratories, scanners and tissues."
+        scored = f"Held-out scores ({self.data.held_out}): {health.summary(last.scores, self.chromogens)}."
+        limits = [scored, *health.concerns(last.scores, self.chromogens), general]
+        reverse = ["It was trained beside the forward model, and was not scored.", general]
+        self.exporters[1].write(self.folder.out / REVERSE_FOLDER, self.gan.averaged[1], reverse)
+        self.exporters[0].write(self.folder.out, self.gan.averaged[0], limits)

@@ -1,0 +1,101 @@
+"""Staining the held-out fields as `infer` would, and scoring them."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
+
+import cv2
+import numpy as np
+
+from virtstain.inference.arrays import ArrayStainer
+from virtstain.metrics import cwssim, markers
+from virtstain.metrics.markers import GRAIN, Agreement, Unmixer, pooled
+from virtstain.metrics.tally import Correlation
+from virtstain.modelstore.model import Model
+from virtstain.nets.kernels import Target
+from virtstain.slides.provenance import Chromogen, Colour
+from virtstain.slides.readers.base import Pixels
+from virtstain.threads import ahead
+from virtstain.training.crops import Place
+from virtstain.training.options import Scores
+from virtstain.training.shelf import Shelf
+
+CONTEXT = 64
+
+
+class Fields:
+    """Held-out fields, read once, with their surroundings."""
+
+    def __init__(self, places: Sequence[Place], shelf: Shelf) -> None:
+        with ahead(lambda place: shelf.read(place.section, place.box.grow(CONTEXT)), places) as results:
+            self._seen = list(results)
+        self.sources = [pixels[CONTEXT:-CONTEXT, CONTEXT:-CONTEXT] for pixels in self._seen]
+        self.tissue = [place.mask(place.section.tissue, GRAIN) for place in places]
+        self.compared = [
+            tissue & place.mask(place.section.trusted, GRAIN)
+            for tissue, place in zip(self.tissue, places, strict=True)
+        ]
+        paired = all(place.section.partner is not None for place in places)
+        self.real = [shelf.read_partner(place.section, place.box) for place in places] if paired else []
+
+    def stain(self, model: Model, target: Target) -> list[Pixels]:
+        stainer = ArrayStainer(model, target)
+        return [stainer(pixels, CONTEXT) for pixels in self._seen]
+
+
+def marker_agreement(
+    real: Sequence[Pixels],
+    virtual: Sequence[Pixels],
+    tissue: Sequence[np.ndarray],
+    chromogens: Sequence[Chromogen],
+    glass: Colour,
+) -> dict[str, Agreement]:
+    """By the chromogen's name."""
+    if not chromogens:
+        return {}
+    unmix = Unmixer(chromogens)
+    amounts = [(unmix(a, glass[1]), unmix(b, glass[1])) for a, b in zip(real, virtual, strict=True)]
+    return {
+        chromogen.name: reduce(
+            add,
+            (markers.agreement(a[..., n], b[..., n], m) for (a, b), m in zip(amounts, tissue, strict=True)),
+        )
+        for n, chromogen in enumerate(chromogens)
+    }
+
+
+def score(
+    fields: Fields, outputs: Sequence[Pixels], chromogens: Sequence[Chromogen], glass: Colour
+) -> Scores:
+    before, after = (np.array([_brightness(image) for image in side]) for side in (fields.sources, outputs))
+    scores = {
+        "brightness_correlation": Correlation.of(before, after).value,
+        "contrast_kept": float(after.std() / max(before.std(), 1)),
+        "change": float(np.mean([cv2.absdiff(a, b) for a, b in zip(fields.sources, outputs, strict=True)])),
+    }
+    if fields.real:
+        amounts = [Unmixer(chromogens)(image, glass[1]) for image in fields.real]
+        found = marker_agreement(fields.real, outputs, fields.compared, chromogens, glass)
+        for n, (name, agreement) in enumerate(found.items()):
+            scores |= {f"{name}_{key}": value for key, value in agreement.values().items()}
+            # What a model must beat: calling everything dark positive.
+            control = zip(amounts, before, fields.compared, strict=True)
+            scores[f"{name}_darkness_correlation"] = reduce(
+                add, (markers.correlation(amount[..., n], -bright, mask) for amount, bright, mask in control)
+            ).value
+        real, levels = np.array(fields.real), min(cwssim.LEVELS, cwssim.most_levels(outputs[0].shape[:2]))
+        for name, shift in (("cwssim", 0), ("chance_cwssim", len(real) // 2))[: len(real)]:
+            values = cwssim.cw_ssim(np.roll(real, shift, 0), np.array(outputs), levels)
+            scores[name] = (
+                float(np.mean(values[np.isfinite(values)])) if np.isfinite(values).any() else math.nan
+            )
+    return finite(scores)
+
+
+def finite(scores: dict[str, float]) -> Scores:
+    return {name: value if math.isfinite(value) else None for name, value in scores.items()}
+
+
+def _brightness(image: Pixels) -> np.ndarray:
+    return pooled(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), GRAIN)
