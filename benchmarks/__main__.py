@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import evaluation, memory, registration, staining
+from benchmarks import ablation, evaluation, memory, registration, staining, training
 from benchmarks.harness import Bench
 from virtstain.nets.devices import choose_target, precision_of
 
@@ -18,6 +18,8 @@ PARTS = {
     "memory": memory.run,
     "registration": registration.run,
     "evaluation": evaluation.run,
+    "training": training.run,
+    "ablation": ablation.run,
 }
 
 
@@ -28,6 +30,7 @@ def main() -> None:
     parser.add_argument("--precision", help="by default the device's fastest")
     parser.add_argument("--quick", action="store_true", help="small inputs, to see that it runs; no verdicts")
     parser.add_argument("--scratch", type=Path, help="a folder on a fast disk, with 15 GB free")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the ablation's runs, and resumes them")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
@@ -40,7 +43,7 @@ def main() -> None:
     for part in arguments.parts or PARTS:
         print(f"\n## {part}\n")
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            bench = Bench(target, Path(folder), arguments.quick)
+            bench = Bench(target, Path(folder), arguments.quick, arguments.keep or Path(folder))
             PARTS[part](bench)
             missed += bench.missed
     sys.exit(bool(missed))

@@ -1,5 +1,6 @@
 """Timing, peak memory and verdicts."""
 
+import os
 import subprocess
 import sys
 import time
@@ -24,11 +25,19 @@ class Bench:
     target: Target
     folder: Path
     quick: bool
+    kept: Path
+    """For training runs, which resume from it."""
     missed: int = 0
 
     @property
     def on_gpu(self) -> bool:
         return self.target.device.type == "cuda"
+
+    def real_data(self) -> Path | None:
+        if "VIRTSTAIN_TEST_DATA" not in os.environ:
+            print("VIRTSTAIN_TEST_DATA is not set, so real sections are skipped.")
+            return None
+        return Path(os.environ["VIRTSTAIN_TEST_DATA"]) / "data"
 
     def seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
         """The best of `repeats` runs."""

@@ -1,6 +1,5 @@
 """Registration's accuracy and cost. Real sections come from the folder that VIRTSTAIN_TEST_DATA names."""
 
-import os
 from pathlib import Path
 
 import cv2
@@ -32,10 +31,8 @@ SECTIONS = {
 def run(bench: Bench) -> None:
     lift = unrelated_lift(bench.folder, *((2048, 1) if bench.quick else (6144, 3)))
     bench.report("CW-SSIM that the warp adds to unrelated fields", lift, "", most=0.01)
-    if "VIRTSTAIN_TEST_DATA" not in os.environ:
-        print("VIRTSTAIN_TEST_DATA is not set, so real sections are skipped.")
+    if (data := bench.real_data()) is None:
         return
-    data = Path(os.environ["VIRTSTAIN_TEST_DATA"]) / "data"
     for fixed, target in LANDMARK_TARGETS.items():
         bench.report(f"Median rTRE, {fixed}", landmark_error(data / "landmarks", fixed), "%", most=target)
     rng, names = np.random.default_rng(0), list(LANDMARK_TARGETS) * (1 if bench.quick else 12)

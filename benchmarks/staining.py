@@ -35,13 +35,13 @@ def run(bench: Bench) -> None:
     tuned = max(_script(bench, batch, tuned=True) for batch in ((16,) if gpu else (1, 4)))
     bench.report("A tuned script", tuned, "MP/s")
 
-    ours = _virtstain(bench, slides[1], "he-ck7")
+    ours = file_to_file(bench, slides[1], "he-ck7")
     bench.report("virtstain", ours, "MP/s", 320 if gpu else None)
     bench.report("  against the paper's recipe", ours / paper, "x", (10 if gpu else 3.3) if half else None)
     bench.report("  against the tuned script", ours / tuned, "x", 2)
-    bench.report("virtstain, 20x input", _virtstain(bench, slides[2], "he-ck7"), "MP/s")
-    bench.report("virtstain, 40x input", _virtstain(bench, slides[4], "he-ck7"), "MP/s")
-    local = _virtstain(bench, slides[1], instance)
+    bench.report("virtstain, 20x input", file_to_file(bench, slides[2], "he-ck7"), "MP/s")
+    bench.report("virtstain, 40x input", file_to_file(bench, slides[4], "he-ck7"), "MP/s")
+    local = file_to_file(bench, slides[1], instance)
     bench.report("virtstain, instance norm with local statistics", local, "MP/s")
     bench.report("  against the paper's recipe", local / paper, "x", (3 if gpu else 1.2) if half else None)
 
@@ -49,7 +49,7 @@ def run(bench: Bench) -> None:
         # On a GPU, this is the work that the cores must keep up with.
         with patch.object(FoldedStainer, "run", _copy_core):
             large = dense_slide(bench.folder, 4 * side, 1)
-            bench.report("virtstain without the network", _virtstain(bench, large, "he-ck7"), "MP/s")
+            bench.report("virtstain without the network", file_to_file(bench, large, "he-ck7"), "MP/s")
 
     where = "--device", bench.target.device, "--precision", precision_of(bench.target)
     seconds, peak = bench.command(
@@ -65,7 +65,7 @@ def _copy_core(stainer: FoldedStainer, window: Window) -> Iterator[tuple[virtsta
     yield window.core, Arriving(torch.from_numpy(core), torch.zeros(()), None)
 
 
-def _virtstain(bench: Bench, slide: Path, model: Path | str) -> float:
+def file_to_file(bench: Bench, slide: Path, model: Path | str) -> float:
     infer = partial(virtstain.infer, slide, bench.folder / "out.ome.tiff", model=model)
     options = partial(
         virtstain.InferOptions,

@@ -26,7 +26,7 @@ def test_the_environment_sets_the_default(monkeypatch, folder):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "newer virtstain"),
+        ({"format_version": 99}, "newer virtstain"),
         ({"mpp": 0}, "mpp"),
         ({"statistics": "local"}, "statistics must be"),
         ({"name": "a\x00b"}, "name"),

@@ -56,7 +56,8 @@ def sensitivity(
             factors = dict.fromkeys(f"x {r.factor:g}" for r in result.responses)
             print_table([[*key, *rows[key]] for key in sorted(rows)], ["Change", "Model", *factors])
         say(
-            f"Embedding MSE over {result.tiles} tiles of {result.tile_size} px. In brackets, as a share of the "
+            f"Embedding MSE over {result.tiles} tiles of {result.tile_size} px. "
+            "In brackets, as a share of the "
             "embedding's variance: compare models by that."
         )
         say(f"Table and plots: {out}" if out else "--out DIR saves the table and the plots.", "green")

@@ -47,6 +47,7 @@ def train(
     width: learning.Width = None,
     blocks: learning.Blocks = None,
     learning_rate: learning.LearningRate = None,
+    embedding_weight: Annotated[float | None, Option(metavar="X", help="The weight of Eq. 1.")] = None,
     guide_weight: Annotated[float | None, Option(metavar="X", help="The weight of the pairs' loss.")] = None,
     guide_pool: Annotated[
         int | None, Option(metavar="N", help="Pairs are compared in squares of N px.", show_default="32 µm")
@@ -88,6 +89,7 @@ def train(
             width=width,
             blocks=blocks,
             learning_rate=learning_rate,
+            embedding_weight=embedding_weight,
             guide_weight=guide_weight,
             guide_pool=guide_pool,
             check_every=check_every,

@@ -15,7 +15,8 @@ class Critic(nn.Module):
         channels = (3, width, 2 * width, 4 * width, 8 * width, 1)
         # The middle layers are normalised, which cancels a bias.
         self.layers = nn.ModuleList(
-            nn.Conv2d(*channels[n : n + 2], 4, 2 if n < 3 else 1, 1, bias=n in (0, 4)) for n in range(5)
+            nn.Conv2d(channels[n], channels[n + 1], 4, 2 if n < 3 else 1, 1, bias=n in (0, 4))
+            for n in range(5)
         )
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32, learning: bool = True) -> Tensor:

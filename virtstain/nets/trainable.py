@@ -65,7 +65,8 @@ class _Layer(nn.Module):
         weight: Tensor = untransposed(self.conv.weight) if self._transposed else self.conv.weight
         # Subtracting the mean cancels a bias.
         own_statistics = isinstance(self.norm, nn.InstanceNorm2d)
-        bias = None if own_statistics else self.conv.bias
+        assert self.conv.bias is not None
+        bias: Tensor | None = None if own_statistics else self.conv.bias
         if isinstance(self.norm, FixedNorm):
             scale, shift = self.norm.affine()
             weight, bias = weight * scale[:, None, None, None], self.conv.bias * scale + shift

@@ -47,12 +47,14 @@ class Batches:
         rng = np.random.default_rng((recipe.seed, 1, step))
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
         stains = draw_stains(recipe.batch_size, generator, recipe.jitter)[self.share.start : self.share.stop]
-        return Batch(crops, guides, stains, torch.tensor(np.array([self._slots(rng, step) for _ in "ab"])))
+        slots = [pool_slots(rng, step, recipe.batch_size, recipe.pool) for _ in self.cutters]
+        return Batch(crops, guides, stains, torch.tensor(np.array(slots)))
 
-    def _slots(self, rng: np.random.Generator, step: int) -> list[np.ndarray]:
-        count = self.recipe.batch_size
-        size, numbers = max(self.recipe.pool, count), step * count + np.arange(count)
-        if numbers[0] < size:
-            return [numbers % size, numbers < size, np.zeros(count, int)]
-        swapped = rng.random(count) < 0.5
-        return [rng.permutation(size)[:count], swapped, swapped]
+
+def pool_slots(rng: np.random.Generator, step: int, count: int, size: int) -> list[np.ndarray]:
+    """The pool fills first. After that, each image has an even chance to be swapped."""
+    size, numbers = max(size, count), step * count + np.arange(count)
+    if numbers[0] < size:
+        return [numbers % size, numbers < size, np.zeros(count, int)]
+    swapped = rng.random(count) < 0.5
+    return [rng.permutation(size)[:count], swapped, swapped]

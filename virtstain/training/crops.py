@@ -88,7 +88,7 @@ def _shares(grid: Grid, span: int) -> NDArray[np.float32]:
     sums = cv2.boxFilter(
         grid.astype(np.float32), -1, (span, span), None, (0, 0), False, borderType=cv2.BORDER_CONSTANT
     )
-    return sums / span**2
+    return np.asarray(sums / span**2)
 
 
 def find_places(sides: Sequence[Sequence[Section]], stated: int | None, usual: int) -> list[Places]:
@@ -154,7 +154,7 @@ def turned(image: Pixels, pose: int) -> Pixels:
 
 
 def held_out_fields(sections: Sequence[Section], most: int) -> list[Place]:
-    """Up to `most` fields of held-out tissue that do not overlap: of 256 px, or smaller if few of those fit."""
+    """Up to `most` fields of held-out tissue that do not overlap: of 256 px, or less if few of those fit."""
     held = [section for section in sections if section.held.any()]
     best: list[Place] = []
     for size in (256, 128, 64, 32):

@@ -58,7 +58,7 @@ class CycleGan:
             self.critics = [_drawn(Critic(recipe.width)) for _ in "ab"]
         self.averaged = copy.deepcopy(self.generators) if recipe.average else self.generators
         """What is validated and saved."""
-        parts = {"generators": self.generators, "critics": self.critics}
+        parts: dict[str, Sequence[nn.Module]] = {"generators": self.generators, "critics": self.critics}
         parts |= {"averaged": self.averaged} if recipe.average else {}
         self._networks = nn.ModuleDict({name: nn.ModuleList(nets) for name, nets in parts.items()})
         self._networks.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -86,8 +86,9 @@ class CycleGan:
         self._optimiser.zero_grad()
         if self._recipe.average:
             age = step - self._since
+            means, weights = self._followed
             with torch.no_grad():
-                torch._foreach_lerp_(*self._followed, 1 - min(self._recipe.average, age / (age + 9)))
+                torch._foreach_lerp_(means, weights, 1 - min(self._recipe.average, age / (age + 9)))
         return terms.detach()
 
     def state(self) -> State:
@@ -134,7 +135,7 @@ class CycleGan:
             betas=(0.5, 0.999),
             fused=True,
         )
-        self._followed = [
+        self._followed: list[list[Tensor]] = [
             [p for net in nets for p in net.parameters()] for nets in (self.averaged, self.generators)
         ]
         self._objective: nn.Module = nn.Identity()  # the last phase's gradient hooks go first

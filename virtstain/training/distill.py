@@ -114,7 +114,8 @@ class _Job:
         loop.run(checkpoint, self.options.check_every)
         scores, card = checkpoint.run.checks[-1].scores, self.teacher.card
         limits = [
-            f"It is a student of {card.name}, and differs from it. On held-out tissue ({self.data.held_out}): "
+            f"It is a student of {card.name}, and differs from it. "
+            f"On held-out tissue ({self.data.held_out}): "
             f"{in_words(scores, card)}. On tissue unlike that, it may differ more.",
             *self._verdict(scores, bank.numpy()[:_FIELDS]),
             *(f"The teacher: {limit}"[:2000] for limit in card.limits),
@@ -125,7 +126,8 @@ class _Job:
         card = self.teacher.card
         description = (
             f"Distilled from {card.name} on {len(self.data.sources)} images: {lessons.steps:,} steps of "
-            f"{lessons.batch_size} crops of {lessons.crop_size} px. The teacher: {card.training_data.description}"
+            f"{lessons.batch_size} crops of {lessons.crop_size} px. The teacher: "
+            f"{card.training_data.description}"
         )
         seen = dict.fromkeys((*card.training_data.slides, *self.data.slides_seen))
         return dict(card) | {
@@ -162,12 +164,14 @@ class _Job:
                 notes.append(f"The held-out tissue shows almost no {name}, so the student's {name} {where}.")
             if shows(scores, name) and (scores[f"{name}_dice"] or 0) < self.options.least_dice:
                 faults.append(
-                    f"it lost the {name} marker (Dice {shown(scores[f'{name}_dice'])} with its teacher, under "
+                    f"it lost the {name} marker (Dice {shown(scores[f'{name}_dice'])} with its teacher, "
+                    "under "
                     f"--least-dice {self.options.least_dice:g})"
                 )
         if faults:
             raise TrainingError(
-                f"The student is not saved: {', and '.join(faults)}. See {self.folder.inner / 'samples'}. Try "
+                f"The student is not saved: {', and '.join(faults)}. "
+                f"See {self.folder.inner / 'samples'}. Try "
                 "more --steps, a lower --learning-rate, or more slides that show the marker."
             )
         for note in notes:

@@ -60,7 +60,7 @@ class RunFolder:
             refuse_existing(self.out, self._overwrite)
 
     def earlier(self, command: str, asked: Mapping[str, Any]) -> Checkpoint | None:
-        """The checkpoint to go on from. --overwrite gives up a finished or a different run, never this one."""
+        """The checkpoint to go on from. --overwrite gives up only a finished or a different run."""
         if not self.checkpoint.exists():
             return None
         try:
@@ -78,7 +78,8 @@ class RunFolder:
         differences = [_difference(name, run.asked.get(name)) for name in changed]
         how = ", ".join(differences) if run.command == command else f"virtstain {run.command}"
         raise OutputError(
-            f"{self.out} holds a run that was started with {how}. Repeat its command to go on, choose another "
+            f"{self.out} holds a run that was started with {how}. "
+            "Repeat its command to go on, choose another "
             "folder, or pass --overwrite to start again."
         )
 

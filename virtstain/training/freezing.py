@@ -11,7 +11,7 @@ from virtstain.nets.generator import EPSILON, FixedNorm, Generator
 
 @torch.no_grad()
 def pooled_statistics(generator: Generator, batches: Iterable[Tensor]) -> list[Tensor]:
-    """(2, channels) for each norm: its mean and variance over `batches`, with the earlier norms pooled too."""
+    """(2, channels) for each norm: its mean and variance over `batches`, with earlier norms pooled too."""
     probe, norms = copy.deepcopy(generator), []
     for _, unit in probe.named_units():
         device = unit.conv.weight.device

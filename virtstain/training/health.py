@@ -14,6 +14,7 @@ LEAST_AREA = 0.005
 FAULTS = {
     "inverted": "The output is inverted: what is bright in the source comes out dark.",
     "collapsed": "The output has collapsed: it is nearly one colour, whatever the source shows.",
+    "blurred": "The output has lost most of the source's detail. It may need more steps.",
     "unchanged": "The model leaves its input nearly unchanged.",
 }
 UNCHECKED = (
@@ -26,6 +27,7 @@ def faults(scores: Scores) -> tuple[str, ...]:
     found = {
         "inverted": (scores["brightness_correlation"] or 0) < -0.2,
         "collapsed": (scores["contrast_kept"] or 0) < 0.1,
+        "blurred": (scores["detail_kept"] or 0) < 0.2,
         "unchanged": (scores["change"] or 0) < 4,
     }
     return tuple(name for name, applies in found.items() if applies)
@@ -37,7 +39,8 @@ def stop_if_lost(checks: Sequence[Check], steps: int) -> None:
         for fault in ("inverted", "collapsed"):
             if all(fault in check.faults for check in checks[-2:]):
                 raise TrainingError(
-                    f"{FAULTS[fault]} It was so at steps {checks[-2].step:,} and {checks[-1].step:,}. Start again "
+                    f"{FAULTS[fault]} It was so at steps {checks[-2].step:,} and {checks[-1].step:,}. "
+                    "Start again "
                     "with another --seed or a lower --learning-rate, or go on with --keep-going."
                 )
 

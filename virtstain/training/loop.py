@@ -54,7 +54,7 @@ class Loop(Generic[B]):
     reporter: Reporter
 
     def run(self, checkpoint: Checkpoint, check_every: int | None) -> None:
-        """Go on from `checkpoint`, which is kept up to date. Ctrl-C or SIGTERM saves it, and then interrupts."""
+        """Go on from `checkpoint`, which is kept up to date. Ctrl-C or SIGTERM saves it, and interrupts."""
         if checkpoint.step:
             try:
                 self.learner.restore(checkpoint.state, checkpoint.step)
@@ -100,7 +100,8 @@ class Loop(Generic[B]):
         pending.clear()
         for row, column in (~losses.isfinite()).nonzero()[:1].tolist():
             raise TrainingError(
-                f"The {self.learner.terms[column]} loss is not finite at step {checkpoint.step + row + 1:,}. The "
+                f"The {self.learner.terms[column]} loss is not finite at step "
+                f"{checkpoint.step + row + 1:,}. The "
                 "last checkpoint is kept. Repeat with --precision fp32, or start again with a lower "
                 "--learning-rate."
             )

@@ -26,7 +26,7 @@ def distance(a: Tensor, b: Tensor) -> Tensor:
 
 
 def embedding(a: Tensor, b: Tensor) -> Tensor:
-    """One term of Eq. 1, as a root mean square: the plain norm would grow with the tile and swamp the rest."""
+    """One term of Eq. 1, as a root mean square: the plain norm grows with the tile and swamps the rest."""
     return ((a.float() - b.float()).square().mean((1, 2, 3)) + 1e-12).sqrt().mean()
 
 

@@ -17,7 +17,7 @@ TERMS = ("adversarial", "cycle", "identity", "embedding", "guide", "inversion", 
 
 
 class Objective(nn.Module):
-    """Index 0 is the source and 1 the target: `generators[n]` starts from stain n, and `critics[n]` judges it.
+    """Index 0 is the source and 1 the target: `generators[n]` starts from stain n; `critics[n]` judges it.
 
     Each term reaches only the generators or only the critics. So one backward pass gives the gradients of
     CycleGAN's two alternating steps.
@@ -46,7 +46,7 @@ class Objective(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """The weighted `TERMS`."""
         terms, generated = self._generate(batch.crops, batch.guides, batch.stains)
-        pooled = torch.stack(list(map(self._through_pool, generated, self._pools, batch.slots)))
+        pooled = torch.stack(list(map(self._pooled, generated, self._pools, batch.slots)))
         return torch.cat((terms, self._judge(batch.crops, pooled)[None]))
 
     def generate(self, crops: Tensor, guides: Tensor, stains: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,9 +85,14 @@ class Objective(nn.Module):
         )
         return torch.stack(terms), fake
 
-    def _through_pool(self, images: Tensor, pool: Tensor, slots: Tensor) -> Tensor:
-        """Show the critic earlier images too (Shrivastava et al. 2017). Every process keeps the same pool."""
-        everyone, (places, stored, swapped) = self._ranks.gather(images), slots
-        earlier, share = pool[places], self._ranks.share(len(everyone))
-        pool[places] = torch.where(stored[:, None, None, None] > 0, everyone.to(pool.dtype), earlier)
-        return torch.where(swapped[:, None, None, None] > 0, earlier, everyone)[share.start : share.stop]
+    def _pooled(self, images: Tensor, pool: Tensor, slots: Tensor) -> Tensor:
+        """Every process keeps the same pool, of everyone's images."""
+        share = self._ranks.share(self._recipe.batch_size)
+        return through_pool(self._ranks.gather(images), pool, slots)[share.start : share.stop]
+
+
+def through_pool(images: Tensor, pool: Tensor, slots: Tensor) -> Tensor:
+    """Show the critic earlier images too (Shrivastava et al. 2017)."""
+    earlier, (stored, swapped) = pool[slots[0]], slots[1:, :, None, None, None] > 0
+    pool[slots[0]] = torch.where(stored, images.to(pool.dtype), earlier)
+    return torch.where(swapped, earlier, images)

@@ -24,6 +24,7 @@ _LIMITS = {
     "width": (1, 512),
     "blocks": (0, 64),
     "learning_rate": (1e-9, 1),
+    "embedding_weight": (0, 1000),
     "guide_weight": (0, 1000),
     "guide_pool": (1, 2048),
     "check_every": (1, 10**7),
@@ -86,6 +87,7 @@ class TrainOptions(RunOptions):
     target_mpp: float | None = None
     aligned: bool = False
     init: StrPath | None = None
+    embedding_weight: float | None = None
     guide_weight: float | None = None
     guide_pool: int | None = None
     source_stain: str | None = None

@@ -50,7 +50,7 @@ def pair_up(
 
 
 def carry_over(grid: Grid, section: Section, grow: bool = False) -> Grid:
-    """`grid`, which is its partner's, on the squares of `section`. With `grow`, it gains a square all round."""
+    """`grid`, which is its partner's, on the squares of `section`. `grow` adds a square all round."""
     assert section.partner is not None
     if grid.all() or not grid.any():
         return np.full(section.held.shape, grid.all())

@@ -73,7 +73,7 @@ class Pupil:
                 Architecture(family="student", norm="none", width=lessons.width, blocks=lessons.blocks)
             )
             for name, weight in self.student.named_parameters():
-                weight *= 0.1 if ".second." in name else 1  # each block starts near the identity
+                weight.mul_(0.1 if ".second." in name else 1)  # each block starts near the identity
         self.student.to(target.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         # Without a loss scale, fp16 gradients underflow. The network is small enough for fp32.
         self._twin = trainable(self.student, torch.float32 if target.dtype == torch.float16 else target.dtype)

@@ -34,13 +34,13 @@ class Recipe(Record):
     average: float = 0
     """The decay of the averaged generators."""
     freeze: bool = False
-    """Whether the second half is trained with frozen statistics."""
+    """Whether the last two thirds are trained with frozen statistics."""
     pool: int = 50
     seed: int = 0
 
     @property
     def freeze_step(self) -> int | None:
-        return self.steps // 2 if self.freeze else None
+        return self.steps // 3 if self.freeze else None
 
     def rate(self, step: int, frozen_since: int | None) -> float:
         """Constant, then falling linearly to 0 over the second half. Frozen statistics need half the rate."""
@@ -54,6 +54,8 @@ _OURS = Recipe(
     crop_size=256,
     batch_size=4,
     steps=40_000,
+    # At the paper's 10, the cheapest embedding is one without detail, and frozen statistics let it shrink.
+    embedding=1,
     guide=20,
     inversion=0.5,
     jitter=1,
@@ -86,6 +88,7 @@ def choose_recipe(options: TrainOptions, mpp: float, crop: int, pixels: int, pro
         "crop_size": crop,
         "batch_size": batch,
         "steps": options.steps or preset.steps or epochs,
+        "embedding": options.embedding_weight,
         "guide": options.guide_weight,
         "guide_pool": pool,
     }

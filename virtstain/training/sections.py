@@ -83,10 +83,13 @@ def read_headers(entries: Sequence[Entry], slide_mpp: float | None, reporter: Re
                 raise
             return error
 
-    scans, errors = [], []
+    scans, errors = list[Scan](), list[SlideError]()
     with ahead(read, entries) as results:
         for number, result in enumerate(results, 1):
-            (scans if isinstance(result, Scan) else errors).append(result)
+            if isinstance(result, Scan):
+                scans.append(result)
+            else:
+                errors.append(result)
             reporter.advance("Opening", number, len(entries))
     if not scans:
         raise errors[0]

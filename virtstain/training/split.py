@@ -12,7 +12,7 @@ SHARE = 0.2
 
 
 def hold_out(sources: Sequence[Section], targets: Sequence[Section] = ()) -> str:
-    """Mark the held-out squares of every section, unless the user did. Returns what they are, without names."""
+    """Mark the held-out squares of every section, unless the user did. Says what they are, namelessly."""
     # Only pairs can show whether the marker is right.
     candidates = [section for section in sources if section.partner is not None] or list(sources)
     candidates = [section for section in candidates if section.tissue.any()] or candidates

@@ -12,6 +12,7 @@ from virtstain.inference.arrays import ArrayStainer
 from virtstain.metrics import cwssim, markers
 from virtstain.metrics.markers import GRAIN, Agreement, Unmixer, pooled
 from virtstain.metrics.tally import Correlation
+from virtstain.metrics.texture import detail_energies
 from virtstain.modelstore.model import Model
 from virtstain.nets.kernels import Target
 from virtstain.slides.provenance import Chromogen, Colour
@@ -68,10 +69,15 @@ def marker_agreement(
 def score(
     fields: Fields, outputs: Sequence[Pixels], chromogens: Sequence[Chromogen], glass: Colour
 ) -> Scores:
-    before, after = (np.array([_brightness(image) for image in side]) for side in (fields.sources, outputs))
+    before, after = (
+        np.array([pooled(_grey(image), GRAIN) for image in side]) for side in (fields.sources, outputs)
+    )
+    # At a nucleus's size. Finer bands would count the upsampling's pattern as detail.
+    had, has = (sum(detail_energies(_grey(image))[2] for image in side) for side in (fields.sources, outputs))
     scores = {
         "brightness_correlation": Correlation.of(before, after).value,
         "contrast_kept": float(after.std() / max(before.std(), 1)),
+        "detail_kept": math.sqrt(has / max(had, 1)),
         "change": float(np.mean([cv2.absdiff(a, b) for a, b in zip(fields.sources, outputs, strict=True)])),
     }
     if fields.real:
@@ -97,5 +103,5 @@ def finite(scores: dict[str, float]) -> Scores:
     return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
-def _brightness(image: Pixels) -> np.ndarray:
-    return pooled(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), GRAIN)
+def _grey(image: Pixels) -> Pixels:
+    return np.asarray(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY))
