@@ -63,12 +63,13 @@ class Unmixer:
                 "RGB can tell apart haematoxylin and one or two chromogens of clearly other colours, not "
                 f"{', '.join(c.name for c in chromogens) or 'none'}. Choose them with --chromogen."
             )
-        self._matrix = np.linalg.inv(_unit(dyes))[:, 1 : 1 + len(chromogens)].astype(np.float32)
+        self.matrix = np.linalg.inv(_unit(dyes))[:, 1 : 1 + len(chromogens)].astype(np.float32)
+        """From the optical densities of red, green and blue to those of the chromogens."""
 
     def __call__(self, pixels: Pixels, glass: float) -> Amounts:
         """(rows, columns, chromogens) optical densities, in squares of `GRAIN` pixels."""
         density = np.log10((glass + 1) / np.arange(1, 257).clip(8)).astype(np.float32)
-        return (pooled(cv2.LUT(pixels, density), GRAIN) @ self._matrix).clip(0)
+        return (pooled(cv2.LUT(pixels, density), GRAIN) @ self.matrix).clip(0)
 
 
 def _density(chromogen: Chromogen) -> np.ndarray:

@@ -109,7 +109,7 @@ class _Job:
         self.exporter = Exporter(self._facts(lessons), self.fields.sources[:4], cutter.glass())
         self.answers = self.fields.stain(self.teacher, target)
         bank = ask_teacher(ArrayStainer(self.teacher, target), cutter, lessons, self.reporter)
-        self.pupil = pupil = Pupil(lessons, bank, target)
+        self.pupil = pupil = Pupil(lessons, bank, self.teacher.card.chromogens, target)
         loop = Loop(pupil, pupil.places, self._check, lambda _: None, self.folder, self.ranks, self.reporter)
         loop.run(checkpoint, self.options.check_every)
         scores, card = checkpoint.run.checks[-1].scores, self.teacher.card

@@ -1,17 +1,21 @@
 """A student in training, and the teacher's answers that it learns from."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from virtstain.inference.arrays import ArrayStainer
+from virtstain.metrics.markers import GRAIN, Unmixer
 from virtstain.nets.architecture import STRIDE, Architecture
 from virtstain.nets.colours import jitter_stains
 from virtstain.nets.kernels import Target
 from virtstain.nets.pixels import to_input, to_pixels
 from virtstain.nets.student import Student
 from virtstain.nets.trainable import trainable
-from virtstain.slides.provenance import Record
+from virtstain.slides.provenance import Chromogen, Record
 from virtstain.threads import ahead
 from virtstain.training.crops import Cutter, turned
 from virtstain.training.muon import Muon
@@ -34,6 +38,8 @@ class Lessons(Record):
     batch_size: int = 8
     steps: int = 6000
     learning_rate: float = 1.5e-3
+    marker: float = 1
+    """The weight of the error in the chromogens' amounts, beside that in the pixels."""
     seed: int = 0
 
     @property
@@ -63,10 +69,12 @@ def ask_teacher(teacher: ArrayStainer, cutter: Cutter, lessons: Lessons, reporte
 
 
 class Pupil:
-    terms = ("error",)
+    terms = ("pixels", "marker")
 
-    def __init__(self, lessons: Lessons, bank: Tensor, target: Target) -> None:
+    def __init__(self, lessons: Lessons, bank: Tensor, chromogens: Sequence[Chromogen], target: Target) -> None:
         self._lessons, self._bank = lessons, bank.to(target.device)
+        matrix = Unmixer(chromogens).matrix if chromogens else np.zeros((3, 1), np.float32)
+        self._unmixing = torch.from_numpy(matrix).to(target.device)
         with torch.random.fork_rng([]), torch.no_grad():
             torch.default_generator.manual_seed(lessons.seed)
             self.student = Student(
@@ -91,13 +99,21 @@ class Pupil:
     def step(self, step: int, batch: list[list[int]]) -> Tensor:
         lessons, side = self._lessons, self._lessons.crop_size
         crops = to_input(torch.stack([self._bank[n, y : y + side, x : x + side] for n, y, x in batch]))
-        difference = (self._twin(crops[:, :3]) - crops[:, 3:])[..., _BORDER:-_BORDER, _BORDER:-_BORDER]
-        error = (difference.square().mean() + 1e-12).sqrt()
-        error.backward()
+        ours, theirs = (
+            x[..., _BORDER:-_BORDER, _BORDER:-_BORDER] for x in (self._twin(crops[:, :3]), crops[:, 3:])
+        )
+        errors = ours - theirs, lessons.marker * (self._amounts(ours) - self._amounts(theirs))
+        terms = torch.stack([(error.square().mean() + 1e-12).sqrt() for error in errors])
+        terms.sum().backward()
         share = min((step + 1) / _WARM_UP, 1, (1 - step / lessons.steps) / 0.7)
         self._optimiser.descend(lessons.learning_rate * share)
         self._optimiser.zero_grad()
-        return error.detach()[None]
+        return terms.detach()
+
+    def _amounts(self, x: Tensor) -> Tensor:
+        """As `Unmixer` measures them."""
+        density = F.avg_pool2d(-torch.log10((x + 1.06) / 2.06), GRAIN)
+        return density.permute(0, 2, 3, 1) @ self._unmixing
 
     def state(self) -> State:
         return state_of(self.student, self._optimiser)
