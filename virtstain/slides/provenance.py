@@ -1,9 +1,12 @@
 """The record that every slide written by virtstain carries. It holds no file names or vendor metadata."""
 
 import re
-from typing import Annotated, Literal
+from base64 import b64decode, b64encode
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from virtstain import __version__
 from virtstain.errors import SlideError, UsageError
@@ -12,6 +15,8 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 Colour = tuple[Byte, Byte, Byte]
 Text = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00-\x1f\x7f\x{fffe}\x{ffff}]*$")]
 """One line that XML can hold."""
+
+MAP_SIDE, MAP_UNIT = 192, 32
 
 
 class Record(BaseModel):
@@ -63,8 +68,52 @@ class ModelUsed(Record):
     training_slides: tuple[str, ...]
 
 
+class UnfamiliarityMap(Record):
+    """Squares of `cell_px` level-0 pixels, from the output's corner."""
+
+    cell_px: int = Field(gt=0)
+    rows: int = Field(gt=0, le=MAP_SIDE)
+    columns: int = Field(gt=0, le=MAP_SIDE)
+    data: str
+    """Base64 of a byte a square, row by row: 0 without tissue, else `MAP_UNIT` times its ratio."""
+
+    @classmethod
+    def of(cls, ratios: NDArray[np.floating[Any]], cell_px: int) -> "UnfamiliarityMap":
+        levels = np.nan_to_num(np.ceil(ratios * MAP_UNIT).clip(1, 255)).astype(np.uint8)
+        return cls(
+            cell_px=cell_px,
+            rows=len(levels),
+            columns=levels.shape[1],
+            data=b64encode(levels.tobytes()).decode(),
+        )
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "UnfamiliarityMap":
+        self.ratios()
+        return self
+
+    def ratios(self) -> NDArray[np.float64]:
+        """Distance from the model's training tissue, over its threshold: above 1 is unfamiliar. NaN is glass."""
+        levels = np.frombuffer(b64decode(self.data), np.uint8).reshape(self.rows, self.columns)
+        return np.where(levels > 0, levels / MAP_UNIT, np.nan)
+
+
+class Quality(Record):
+    """What the checks found. A score is None where it could not be measured."""
+
+    verdict: Literal["passed", "flagged", "incomplete", "no-tissue"]
+    """`incomplete` is a pass without the check of familiarity."""
+    flags: tuple[Literal["unfamiliar", "stain-on-glass", "inverted", "lost-structure"], ...] = ()
+    unfamiliar_share: float | None = None
+    stain_on_glass: float | None = None
+    brightness_correlation: float | None = None
+    structure_kept: float | None = None
+    map: UnfamiliarityMap | None = None
+
+
 class Provenance(Record):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    """Version 2 adds `quality`."""
     software: str = f"virtstain {__version__}"
     kind: Literal["virtual-stain", "sample", "warped"]
     synthetic: bool = True
@@ -75,6 +124,7 @@ class Provenance(Record):
     source: Origin | None = None
     model: ModelUsed | None = None
     settings: dict[str, str | int | float | None] = {}
+    quality: Quality | None = None
 
 
 def parse_provenance(record: object, path: object) -> Provenance:

@@ -71,7 +71,9 @@ def ask_teacher(teacher: ArrayStainer, cutter: Cutter, lessons: Lessons, reporte
 class Pupil:
     terms = ("pixels", "marker")
 
-    def __init__(self, lessons: Lessons, bank: Tensor, chromogens: Sequence[Chromogen], target: Target) -> None:
+    def __init__(
+        self, lessons: Lessons, bank: Tensor, chromogens: Sequence[Chromogen], target: Target
+    ) -> None:
         self._lessons, self._bank = lessons, bank.to(target.device)
         matrix = Unmixer(chromogens).matrix if chromogens else np.zeros((3, 1), np.float32)
         self._unmixing = torch.from_numpy(matrix).to(target.device)
