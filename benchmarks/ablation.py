@@ -19,7 +19,7 @@ from virtstain.nets.devices import precision_of
 PRESETS = ("cyclegan", "paper", "default")
 SIZES = {
     "gpu": {"width": 64, "crop_size": 128, "steps": 10_000},
-    "cpu": {"width": 24, "crop_size": 128, "steps": 2400},
+    "cpu": {"width": 24, "crop_size": 96, "steps": 2400},
     "quick": {"width": 4, "crop_size": 32, "steps": 4},
 }
 MPP, SPLIT, TILE = 3.48, 400, 128

@@ -14,6 +14,7 @@ from virtstain.inference.stainers import FoldedStainer, Window
 from virtstain.inference.transfer import Arriving
 from virtstain.nets.architecture import Architecture
 from virtstain.nets.devices import precision_of
+from virtstain.nets.fast import PROBE_SPACING
 from virtstain.nets.generator import Generator
 from virtstain.nets.pixels import to_input, to_pixels
 
@@ -62,7 +63,8 @@ def run(bench: Bench) -> None:
 
 def _copy_core(stainer: FoldedStainer, window: Window) -> Iterator[tuple[virtstain.Box, Arriving]]:
     core = window.pixels.numpy()[window.core.within(window.seen)].copy()
-    yield window.core, Arriving(torch.from_numpy(core), torch.zeros(()), None)
+    embedding = torch.zeros(*window.core.lattice(PROBE_SPACING).shape, stainer.model.card.architecture.embedding_channels)
+    yield window.core, Arriving(torch.from_numpy(core), torch.zeros(()), None, embedding)
 
 
 def file_to_file(bench: Bench, slide: Path, model: Path | str) -> float:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from virtstain.errors import VirtstainError as VirtstainError
@@ -33,6 +33,11 @@ if TYPE_CHECKING:
     from virtstain.training.options import TrainResult as TrainResult
     from virtstain.training.sensitivity import sensitivity as sensitivity
     from virtstain.training.train import train as train
+    from virtstain.training.calibration import calibrate as calibrate
+    from virtstain.training.options import CalibrateOptions as CalibrateOptions
+    from virtstain.cohort.run import infer_cohort as infer_cohort
+    from virtstain.cohort.planning import plan_cohort as plan_cohort
+    from virtstain.cohort.options import CohortOptions as CohortOptions
 
 _HOMES = {
     "VirtstainError": "errors",
@@ -62,6 +67,11 @@ _HOMES = {
     "DistillOptions": "training.options",
     "SensitivityOptions": "training.options",
     "TrainResult": "training.options",
+    "calibrate": "training.calibration",
+    "CalibrateOptions": "training.options",
+    "infer_cohort": "cohort.run",
+    "plan_cohort": "cohort.planning",
+    "CohortOptions": "cohort.options",
 }
 __all__ = list(_HOMES)
 

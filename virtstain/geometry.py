@@ -88,6 +88,11 @@ class Box:
         right, bottom = ceil_div(self.right, size), ceil_div(self.bottom, size)
         return Box.from_edges(self.x // size, self.y // size, right, bottom)
 
+    def lattice(self, size: int) -> Box:
+        """The cells whose centre pixel lies in this box, in a grid of `size` anchored at 0, 0."""
+        edges = self.x, self.y, self.right, self.bottom
+        return Box.from_edges(*(ceil_div(edge - size // 2, size) for edge in edges))
+
     def align(self, size: int) -> Box:
         """This box grown outward to multiples of `size`."""
         return self.cells(size).scale(size)

@@ -11,6 +11,8 @@ import virtstain
 SMALL = virtstain.TrainOptions(
     width=4, blocks=1, crop_size=32, steps=20, batch_size=4, device="cpu", precision="fp32", name="m"
 )
+GENTLE = {"learning_rate": 1e-7, "aligned": True}
+"""At this rate, adversarial training does not amplify rounding."""
 FLAGS = ("--width", 4, "--blocks", 1, "--crop-size", 32, "--device", "cpu")
 
 

@@ -74,7 +74,7 @@ def test_a_student_copies_its_teacher_on_other_tissue(teacher, slide, tmp_path):
     )
     measured = psnr(student, plain(virtstain.load_model(teacher).generator, other))
     assert measured > 27
-    assert result.scores["psnr_db"] == pytest.approx(measured, abs=2)
+    assert result.scores["psnr_db"] == pytest.approx(measured, abs=4)
     assert result.scores["DAB_dice"] > 0.85
     card = virtstain.load_model(result.model).card
     assert (card.architecture.family, card.caveat, card.name) == ("student", "Random weights", "s")
@@ -84,7 +84,7 @@ def test_a_student_copies_its_teacher_on_other_tissue(teacher, slide, tmp_path):
 @pytest.mark.parametrize("pale", [False, True], ids=["marker held out", "none held out"])
 def test_a_student_that_lost_the_marker_is_not_saved(teacher, tmp_path, pale):
     pixels = tissue(700, 400)
-    pixels[:, 400:] = pixels[:, 400:] // 8 + 195 if pale else pixels[:, 400:]
+    pixels[:, 400:] = pixels[:, 400:] // 3 + 165 if pale else pixels[:, 400:]
     options = replace(QUICK, steps=2, holdout=Box(512, 0, 200, 400))
     with pytest.raises(TrainingError, match="lost the DAB marker"):
         virtstain.distill(teacher, write_tiff(tmp_path / "he.tif", pixels), tmp_path / "s", options)

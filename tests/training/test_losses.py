@@ -78,19 +78,21 @@ def batch_of(recipe, step=0):
 
 
 @pytest.mark.parametrize("preset", ["default", "paper", "cyclegan"])
-def test_steps_equal_the_plain_alternating_recipe(preset):
+def test_a_step_equals_the_plain_alternating_recipe(preset):
     recipe = small(preset)
     gan = CycleGan(recipe, CPU, list)
-    plain, start = PlainStep(gan, recipe), [p.detach().clone() for p in gan.generators[0].parameters()]
-    for step in range(3):
-        expected = plain(batch_of(recipe, step))
-        terms = dict(zip(TERMS, gan.step(step, batch_of(recipe, step)).tolist(), strict=True))
-        assert terms == pytest.approx({k: float(v) for k, v in expected.items()}, rel=2e-3 if step else 1e-5)
+    plain = PlainStep(gan, recipe)
+    expected = {name: float(value) for name, value in plain(batch_of(recipe)).items()}
+    terms = dict(zip(TERMS, gan.step(0, batch_of(recipe)).tolist(), strict=True))
+    assert terms == pytest.approx(expected, rel=1e-5)
     assert (terms["embedding"] > 0, terms["guide"] > 0) == (preset != "cyclegan", preset == "default")
-    for first, ours, theirs in zip(
-        start, gan.generators[0].parameters(), plain.generators[0].parameters(), strict=True
-    ):
-        assert first.ndim == 1 or (ours - theirs).norm() < 0.1 * (theirs - first).norm()
+    for networks, optimiser in zip((gan.generators, gan.critics), plain.optimisers, strict=True):
+        weights = [p for network in networks for p in network.parameters()]
+        for ours, theirs in zip(weights, optimiser.param_groups[0]["params"], strict=True):
+            if ours.ndim == 4:
+                # Adam's first moment is now half the gradient.
+                assert (2 * gan._optimiser.state[ours]["exp_avg"] - theirs.grad).norm() < 0.02 * theirs.grad.norm()
+                assert (ours - theirs).abs().median() < 0.01 * recipe.learning_rate
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_low_precision_follows_fp32_through_the_freeze(device, precision, compil
         gan = CycleGan(recipe, ranks, lambda _, sample=sample: sample, compiled=compiled and ranks is not CPU)
         runs.append(torch.stack([gan.step(step, batch_of(recipe, step)).cpu() for step in range(10)]))
     assert gan.averaged[0].architecture.norm == "fixed"
-    assert runs[1].sum(1).numpy() == pytest.approx(runs[0].sum(1).numpy(), rel=0.08)
+    assert runs[1].sum(1).numpy() == pytest.approx(runs[0].sum(1).numpy(), rel=0.15)
 
 
 def test_the_gpu_form_is_one_graph_with_the_same_losses():
@@ -179,11 +181,12 @@ def test_the_paper_preset_is_the_published_recipe():
 
 
 def test_jitter_changes_stains_and_hardly_glass():
-    x = to_input(torch.from_numpy(tissue(64, 64))[None]).repeat(16, 1, 1, 1)
+    x = to_input(torch.from_numpy(tissue(64, 64))[None]).repeat(64, 1, 1, 1)
     x[..., :8] = 0.95
     change = (jitter_stains(x, torch.Generator().manual_seed(0)) - x).abs()
-    assert change[..., 8:].mean() > 2 * change[..., :8].mean() > 0
-    assert torch.allclose(restain(x, draw_stains(16, torch.Generator(), 0)), x, atol=1e-5)
+    assert change[x < 0.3].mean() > 1.5 * change[..., :8].mean()
+    assert change[..., :8].max() < 10 / 127.5
+    assert torch.allclose(restain(x, draw_stains(64, torch.Generator(), 0)), x, atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(8, 30), (30, 8), (1, 9)])

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import virtstain
-from tests.helpers import COMMAND, GLASS, cli, identity_generator, plain, save_generator, stain, tissue, worst
-from tests.training.runs import FLAGS, assert_identical, interrupt_after, state, train
+from tests.helpers import COMMAND, GLASS, cli, identity_generator, plain, save_generator, stain, tissue, worst, write_tiff
+from tests.training.runs import FLAGS, GENTLE, assert_identical, interrupt_after, state, train
 from virtstain.errors import ModelError, OutputError, TrainingError, UsageError
 from virtstain.training import health
 from virtstain.training.cyclegan import CycleGan
@@ -40,9 +40,9 @@ def test_the_result_is_two_models_that_infer_takes(trained, pair, tmp_path):
 
 def test_a_resumed_run_equals_an_uninterrupted_one(trained, pairs, tmp_path):
     out = tmp_path / "m"
-    for step, number in ((3, signal.SIGINT), (6, signal.SIGTERM), (7, signal.SIGINT), (16, signal.SIGINT)):
+    for step, number in ((3, signal.SIGINT), (6, signal.SIGTERM), (8, signal.SIGINT), (16, signal.SIGINT)):
         with pytest.raises(KeyboardInterrupt):
-            train(pairs, out, interrupt_after(step, number), overwrite=step == 7)
+            train(pairs, out, interrupt_after(step, number), overwrite=step == 8)
         assert len(state(out)["losses"]) == step
     with pytest.raises(ModelError, match="has not finished"):
         virtstain.load_model(out)
@@ -78,7 +78,12 @@ def test_a_killed_command_resumes_exactly_in_its_default_precision(pairs, tmp_pa
     assert_identical(tmp_path / "a", tmp_path / "b")
 
 
-def test_two_processes_stay_in_step_and_match_one(trained, pairs, tmp_path):
+def test_two_processes_stay_in_step_and_match_one(tmp_path):
+    # Without glass: on a perfectly flat crop, instance norm blows rounding up.
+    specimen = virtstain.Specimen(384, 256, dense=True, rotation=0, bend=0)
+    for name in ("he", "ihc"):
+        write_tiff(tmp_path / f"{name}.tif", specimen.render(specimen.bounds, name))
+    (pairs := tmp_path / "pairs.csv").write_text("source,target\nhe.tif,ihc.tif\n")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
@@ -88,12 +93,10 @@ def test_two_processes_stay_in_step_and_match_one(trained, pairs, tmp_path):
     first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
     assert any(name.endswith("norm.variance") for name in first)
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
-    together, alone = state(tmp_path / "m"), state(trained.model)
-    assert torch.allclose(together["losses"][0], alone["losses"][0], rtol=1e-5)
-    assert torch.allclose(together["losses"], alone["losses"], rtol=0.02)
-    models = (virtstain.load_model(folder).generator for folder in (tmp_path / "m", trained.model))
-    a, b = (plain(generator, tissue(96, 64)) for generator in models)
-    assert np.abs(a.astype(int) - b).mean() < 1
+    together, alone = state(tmp_path / "m"), state(train(pairs, tmp_path / "one", **GENTLE).model)
+    assert torch.allclose(together["losses"], alone["losses"], rtol=2e-3)
+    for name in alone:  # weights, Adam's moments of the gradients, frozen statistics and the image pools
+        assert (together[name] - alone[name]).float().norm() <= 0.03 * alone[name].float().norm() + 1e-4, name
 
 
 def test_nothing_is_replaced_unasked(trained, pairs, tiny, tmp_path):

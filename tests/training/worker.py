@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from tests.training.runs import interrupt_after, train
+from tests.training.runs import GENTLE, interrupt_after, train
 from virtstain.training.cyclegan import CycleGan
 
 pairs, folder = map(Path, sys.argv[1:])
@@ -26,6 +26,6 @@ CycleGan.step = step_and_tell
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 distributed.init_process_group("gloo")
 with suppress(KeyboardInterrupt):
-    train(pairs, folder / "m", interrupt_after(5))
-assert train(pairs, folder / "m").resumed_steps == 5
+    train(pairs, folder / "m", interrupt_after(5), **GENTLE)
+assert train(pairs, folder / "m", **GENTLE).resumed_steps == 5
 distributed.destroy_process_group()

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 import virtstain
-from virtstain.cli.shell import Json, Overwrite, Verbose, print_json, print_table, reporting, say
+from virtstain.cli import learning
+from virtstain.cli.shell import Json, Overwrite, SlideMpp, Verbose, print_json, print_table, reporting, say
 
 if TYPE_CHECKING:
     from virtstain.modelstore.card import Card
 
-app = Typer(help="List, show and import models.", no_args_is_help=True, rich_markup_mode=None)
+app = Typer(help="List, show, import and calibrate models.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @app.command("list")
@@ -73,6 +74,26 @@ def import_(
         _show(card, json)
 
 
+@app.command()
+def calibrate(
+    model: Annotated[str, Argument(metavar="NAME|DIR")],
+    slides: learning.Slides,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write a copy, and leave the model as it is.")] = None,
+    slide_mpp: SlideMpp = None,
+    device: learning.Device = None,
+    precision: learning.Precision = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show a model some of its training slides, so that infer can point out unfamiliar tissue."""
+    with reporting(verbose):
+        options = virtstain.CalibrateOptions(slide_mpp=slide_mpp, device=device, precision=precision, overwrite=overwrite)
+        with learning.showing_events() as listen:
+            card = virtstain.calibrate(model, slides, out, options, progress=listen)
+        _show(card, json)
+
+
 def _stains(card: "Card") -> str:
     return f"{card.source_stain} to {card.target_stain}"
 
@@ -90,6 +111,7 @@ def _show(card: "Card", json: bool) -> None:
             ["Pixel size", f"{card.mpp:g} µm"],
             ["Network", card.architecture],
             ["Statistics", card.statistics],
+            ["Familiarity", f"from {card.familiarity.squares:,} squares" if card.familiarity else "not calibrated"],
             ["Training data", card.training_data.description],
             ["Limits", "\n".join(f"- {limit}" for limit in card.limits)],
             ["Licence", card.licence],

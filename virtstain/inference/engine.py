@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from virtstain.geometry import Box
-from virtstain.inference.stainers import Stainer
+from virtstain.inference.stainers import Stainer, Window
 from virtstain.inference.transfer import Arriving
 from virtstain.nets.devices import running_on
 from virtstain.slides.mask import TissueMask
@@ -32,10 +32,13 @@ class Task:
         return sum(core.clip(self.block).area for core in self.cores)
 
 
-Stained = tuple[Task, list[tuple[Box, Arriving]]]
+Results = list[tuple[Box, Arriving]]
+Stained = tuple[Task, list[Window], Results]
+Note = Callable[[Box, list[Window], Results, Pixels], str]
+"""What is to be remembered of a block, from its source, its results and its pixels."""
 
 
-def assemble(block: Box, results: list[tuple[Box, Arriving]], pixels: Pixels) -> Pixels:
+def assemble(block: Box, results: Results, pixels: Pixels) -> Pixels:
     """Paste windows' results into `pixels`, which cover `block`."""
     for box, arriving in results:
         if (part := box.clip(block)).area:
@@ -46,7 +49,8 @@ def assemble(block: Box, results: list[tuple[Box, Arriving]], pixels: Pixels) ->
 class Engine:
     """Stains `area` of the stainer's view onto a canvas of the same size."""
 
-    def __init__(self, stainer: Stainer, area: Box, mask: TissueMask | None, canvas: Canvas) -> None:
+    def __init__(self, stainer: Stainer, area: Box, mask: TissueMask | None, canvas: Canvas, note: Note) -> None:
+        self._note = note
         self._stainer, self._area, self._mask, self._canvas = stainer, area, mask, canvas
         tasks = (
             Task(block, stainer.plan(block, mask.reach(block) if mask else None)) for block in self._blocks()
@@ -60,7 +64,10 @@ class Engine:
         """`advance` is told of output pixels as they leave the network."""
 
         def encode(stained: Stained) -> EncodedBlock:
-            return pyramid.encode(self._on_canvas(stained[0].block), self._compose(*stained))
+            task, windows, results = stained
+            pixels = self._compose(task, results)
+            note = self._note(task.block, windows, results, pixels)
+            return pyramid.encode(self._on_canvas(task.block), pixels, note)
 
         with (
             ahead(self._stainer.read, (task.cores for task in tasks)) as blocks,
@@ -68,11 +75,11 @@ class Engine:
             running_on(self._stainer.target),
         ):
             for task, windows in zip(tasks, blocks, strict=True):
-                results: list[tuple[Box, Arriving]] = []
+                results: Results = []
                 for window in windows:
                     results += self._stainer.run(window)
                     advance(window.core.clip(task.block).area)
-                writer.put((task, results))
+                writer.put((task, windows, results))
 
     def _blocks(self) -> Iterator[Box]:
         for x in range(self._area.x, self._area.right, _SWATHE):
@@ -81,7 +88,7 @@ class Engine:
     def _on_canvas(self, block: Box) -> Box:
         return block.shift(-self._area.x, -self._area.y)
 
-    def _compose(self, task: Task, results: list[tuple[Box, Arriving]]) -> Pixels:
+    def _compose(self, task: Task, results: Results) -> Pixels:
         """Put a block's windows together, and fade them into glass by the mask."""
         block = task.block
         if [box for box, _ in results] == [block]:

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from virtstain.errors import UsageError
 from virtstain.files import StrPath
 from virtstain.geometry import Box
 from virtstain.slides.writers.formats import Compression, Format
+
+if TYPE_CHECKING:
+    from virtstain.slides.provenance import Quality
 
 MAX_TILE_SIZE = 16384
 
@@ -79,4 +82,6 @@ class InferResult:
     """Output pixels that went through the network in this run."""
     resumed_pixels: int
     seconds: float
+    quality: "Quality | None"
+    """None only for an output of release 0.1 that is up to date."""
     warnings: tuple[str, ...]

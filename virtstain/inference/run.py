@@ -1,27 +1,32 @@
 """One slide, from its file to a closed pyramid."""
 
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from virtstain import __version__
-from virtstain.files import StrPath, digest, protect, write_whole
+from virtstain.files import StrPath, digest, protect, refuse_existing, write_whole
 from virtstain.geometry import Box
 from virtstain.inference.engine import Engine
 from virtstain.inference.inputs import area_to_stain, files_named, mask_to_stain, view_to_stain
 from virtstain.inference.options import InferOptions, InferResult, OnProgress, Progress, Statistics
+from virtstain.inference.quality import Inspector, quality_bytes
 from virtstain.inference.stainers import Stainer, make_stainer
 from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE
 from virtstain.modelstore.model import Model, load_model
 from virtstain.nets.devices import choose_target, precision_of
 from virtstain.pictures import preview
+from virtstain.pictures.unfamiliarity import draw_unfamiliarity
 from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.mask import TissueMask
 from virtstain.slides.provenance import ModelUsed, Origin, Provenance
 from virtstain.slides.slide import Slide, open_slide
+from virtstain.slides.tissue import glass_level
 from virtstain.slides.view import SNAP, View
 from virtstain.slides.writers.container import Canvas
 from virtstain.slides.writers.formats import output_for
@@ -40,62 +45,116 @@ def infer(
 
     After a failure or a kill, the same call goes on where the last one stopped.
     """
-    started, options = time.perf_counter(), options or InferOptions()
+    started, options, tell = time.perf_counter(), options or InferOptions(), progress or (lambda _: None)
     with open_slide(slide, options.slide_mpp) as source:
         loaded = model if isinstance(model, Model) else load_model(model)
-        view = view_to_stain(source, loaded.card.mpp)
-        area = area_to_stain(source, view, options.region)
-        inputs = [
-            *source.parts,
-            *files_named(options),
-            loaded.folder / CARD_FILE,
-            loaded.folder / WEIGHTS_FILE,
-        ]
-        path = output_for(Path(out), source.path, options.format)
-        output = Output(path, options.compression, options.overwrite, inputs)
         stainer = make_stainer(loaded, choose_target(options.device, options.precision), options)
-        result = _Run(source, view, area, stainer, output, options, progress or (lambda _: None)).execute()
-    return replace(result, seconds=time.perf_counter() - started)
+        with slide_run(source, output_for(Path(out), source.path, options.format), stainer, options) as run:
+            if not run.is_up_to_date():
+                tell(Progress("mask"))
+                run.prepare()
+                run.stain(tell)
+    return replace(run.result, seconds=time.perf_counter() - started)
+
+
+@contextmanager
+def slide_run(slide: Slide, path: Path, stainer: Stainer, options: InferOptions) -> Iterator["Run"]:
+    """Leaving the context closes the pyramid that `stain` filled. Only `stain` needs the stainer to itself."""
+    model, view = stainer.model, view_to_stain(slide, stainer.model.card.mpp)
+    inputs = [*slide.parts, *files_named(options), model.folder / CARD_FILE, model.folder / WEIGHTS_FILE]
+    area = area_to_stain(slide, view, options.region)
+    output = Output(path, options.compression, options.overwrite, inputs)
+    with ExitStack() as closing:
+        yield Run(slide, view, area, stainer, output, options, closing)
 
 
 @dataclass
-class _Run:
+class Run:
     slide: Slide
     view: View
     area: Box
     stainer: Stainer
     output: Output
     options: InferOptions
-    progress: OnProgress
+    closing: ExitStack
+    result: InferResult = field(init=False)
 
-    def execute(self) -> InferResult:
-        if self.output.already_holds(self.canvas.provenance.job):
-            return replace(self.result, status="up-to-date", preview=None)
+    def __post_init__(self) -> None:
+        card, path = self.stainer.model.card, self.output.path
+        self.result = InferResult(
+            status="done",
+            output=path,
+            preview=path.with_name(f"{path.name}.preview.png") if self.options.preview else None,
+            width=self.area.width,
+            height=self.area.height,
+            mpp=self.view.mpp,
+            model=card.name,
+            caveat=card.caveat,
+            statistics=self.stainer.statistics.value,
+            device=str(self.stainer.target.device),
+            precision=precision_of(self.stainer.target),
+            stained_pixels=0,
+            resumed_pixels=0,
+            seconds=0,
+            quality=None,
+            warnings=self._warnings(),
+        )
+
+    def is_up_to_date(self, by_fingerprint: bool = False) -> bool:
+        """`by_fingerprint` accepts an output made from a copy of the slide, or on another kind of device."""
+        ours, found = self.canvas.provenance, self.output.record()
+        if found is None or not (found.job == ours.job or (by_fingerprint and self._is_like(found))):
+            return False
+        self.result = replace(self.result, status="up-to-date", preview=None, quality=found.quality)
+        return True
+
+    def prepare(self) -> None:
+        """All that can be done without the device."""
+        refuse_existing(self.output.path, self.output.overwrite)
         if self.result.preview is not None:
             protect(self.result.preview, self.output.inputs)
-        with self.output.open(self.canvas, self._write_preview) as pyramid:
-            self.progress(Progress("mask"))
-            self.stainer.begin(self.slide, self.view)
-            engine = Engine(self.stainer, self.area, self.mask, self.canvas)
-            tasks = engine.remaining(pyramid)
-            total, new = (sum(task.pixels for task in group) for group in (engine.tasks, tasks))
-            done = total - new
+        self._inspector = Inspector(self.stainer, self.area, self.mask, glass_level(self.slide.thumbnail))
 
-            def advance(pixels: int) -> None:
-                nonlocal done
-                done += pixels
-                self.progress(Progress("stain", done, total))
+    def plan(self) -> Engine:
+        self.stainer.begin(self.slide, self.view)
+        return Engine(self.stainer, self.area, self.mask, self.canvas, self._inspector.note)
 
-            advance(0)
-            engine.run(tasks, pyramid, advance)
-            self.progress(Progress("finish", total, total))
-        if not total:
-            return replace(self.result, status="no-tissue")
-        return replace(self.result, stained_pixels=new, resumed_pixels=total - new)
+    def stain(self, progress: OnProgress) -> None:
+        pyramid = self.closing.enter_context(self.output.open(self.canvas, self._write_preview))
+        engine = self.plan()
+        tasks = engine.remaining(pyramid)
+        total, new = (sum(task.pixels for task in group) for group in (engine.tasks, tasks))
+        done = total - new
+
+        def advance(pixels: int) -> None:
+            nonlocal done
+            done += pixels
+            progress(Progress("stain", done, total))
+
+        advance(0)
+        engine.run(tasks, pyramid, advance)
+        progress(Progress("finish", total, total))
+        quality = self._inspector.verdict(pyramid.notes.values())
+        pyramid.relabel(self.canvas.provenance.model_copy(update={"quality": quality}))
+        self.result = replace(
+            self.result,
+            status="done" if total else "no-tissue",
+            stained_pixels=new,
+            resumed_pixels=total - new,
+            quality=quality,
+        )
 
     @cached_property
     def mask(self) -> TissueMask | None:
         return mask_to_stain(self.slide, self.view, self.area, self.options.mask)
+
+    def _is_like(self, found: Provenance) -> bool:
+        ours, free = self.canvas.provenance, {} if self.options.precision else {"precision": None}
+        same_model = found.model and found.model.weights_sha256 == self.stainer.model.card.weights_sha256
+        if not (same_model and found.source == ours.source and found.settings | free == ours.settings | free):
+            return False
+        with open_slide(self.output.path) as existing:
+            return existing.bounds.shape == self.area.shape
 
     @cached_property
     def canvas(self) -> Canvas:
@@ -134,29 +193,7 @@ class _Run:
             ),
             settings=settings,
         )
-        return Canvas(self.area.width, self.area.height, card.glass_rgb, record)
-
-    @cached_property
-    def result(self) -> InferResult:
-        """What is known before any work."""
-        card, path = self.stainer.model.card, self.output.path
-        return InferResult(
-            status="done",
-            output=path,
-            preview=path.with_name(f"{path.name}.preview.png") if self.options.preview else None,
-            width=self.area.width,
-            height=self.area.height,
-            mpp=self.view.mpp,
-            model=card.name,
-            caveat=card.caveat,
-            statistics=self.stainer.statistics.value,
-            device=str(self.stainer.target.device),
-            precision=precision_of(self.stainer.target),
-            stained_pixels=0,
-            resumed_pixels=0,
-            seconds=0,
-            warnings=self._warnings(),
-        )
+        return Canvas(self.area.width, self.area.height, card.glass_rgb, record, quality_bytes(self.area))
 
     def _warnings(self) -> tuple[str, ...]:
         card, statistics, made = self.stainer.model.card, self.stainer.statistics, self.slide.provenance
@@ -182,5 +219,10 @@ class _Run:
         else:
             source = self.slide.picture(self.view.to_base(self.area), preview.SIDE)
         cells = np.ones((1, 1), np.uint8) if self.mask is None else self.mask.tissue(self.area)
-        page = preview.draw_preview(source, cells, result, self.canvas.provenance.name)
+        quality, odd = self.result.quality, None
+        assert quality is not None
+        if quality.map is not None:
+            odd = draw_unfamiliarity(result, quality.map, self.area.width)
+        flags = f" Flagged: {', '.join(quality.flags)}." * bool(quality.flags)
+        page = preview.draw_preview(source, cells, result, odd, self.canvas.provenance.name + flags)
         write_whole(self.result.preview, picture_bytes(page, "PNG"))

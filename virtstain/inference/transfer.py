@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ class Arriving:
     pixels: Tensor
     checksum: Tensor
     arrived: torch.cuda.Event | None
+    embedding: Tensor | None = None
 
     def wait(self) -> Pixels:
         if self.arrived is not None:
@@ -24,6 +26,12 @@ class Arriving:
         if not self.checksum.isfinite():
             raise DeviceError("The network's output is not finite: it overflowed. Pass --precision fp32.")
         return self.pixels.numpy()
+
+    def probes(self) -> np.ndarray:
+        """The embedding at the window's lattice points."""
+        assert self.embedding is not None
+        self.wait()
+        return self.embedding.numpy()
 
 
 class Transfer:
@@ -53,17 +61,18 @@ class Transfer:
         pixels.record_stream(compute)
         return pixels
 
-    def fetch(self, head: Tensor) -> Arriving:
+    def fetch(self, head: Tensor, embedding: Tensor | None = None) -> Arriving:
         """Turn the head's output for one window into pixels, and start bringing them back."""
         values = head.float()
         results = to_pixels(values.tanh())[0].contiguous(), values.sum()
+        extra = () if embedding is None else (embedding.contiguous(),)
         if not self._cuda:
-            return Arriving(results[0].cpu(), results[1].cpu(), None)
+            return Arriving(results[0].cpu(), results[1].cpu(), None, *(t.cpu() for t in extra))
         self._down.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._down):
-            pixels, checksum = (result.to("cpu", non_blocking=True) for result in results)
-        for result in results:
+            pixels, checksum, *rest = (t.to("cpu", non_blocking=True) for t in (*results, *extra))
+        for result in (*results, *extra):
             result.record_stream(self._down)
         arrived = torch.cuda.Event(blocking=True)  # the waiting thread sleeps, leaving its core to JPEG
         arrived.record(self._down)
-        return Arriving(pixels, checksum, arrived)
+        return Arriving(pixels, checksum, arrived, *rest)

@@ -9,6 +9,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from virtstain.errors import ModelError
 from virtstain.files import StrPath
+from virtstain.modelstore.familiarity import COLOUR_FEATURES, Familiarity
 from virtstain.nets.architecture import STRIDE, Architecture
 from virtstain.slides.provenance import Chromogen, Colour, Record, Text
 
@@ -34,7 +35,7 @@ class TrainingData(Record):
 
 class Card(Record):
     format_version: Literal[1, 2] = 2
-    """Version 2 adds students."""
+    """Version 2 adds students and `familiarity`."""
     name: Text = Field(min_length=1)
     architecture: Architecture
     source_stain: Text
@@ -51,12 +52,20 @@ class Card(Record):
     """A few words, shown with every result."""
     limits: tuple[Text, ...]
     weights_sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    familiarity: Familiarity | None = None
 
     @model_validator(mode="after")
     def _statistics_exist(self) -> "Card":
         if (self.statistics == "local") != (self.architecture.norm == "instance"):
             raise ValueError("statistics must be 'local' with instance norm, and 'model' without")
+        features = self.architecture.embedding_channels + COLOUR_FEATURES
+        if self.familiarity is not None and len(self.familiarity.cloud().mean) != features:
+            raise ValueError("the familiarity statistics are those of another network")
         return self
+
+
+def card_bytes(card: Card) -> bytes:
+    return card.model_dump_json(indent=2).encode() + b"\n"
 
 
 def problems(error: ValidationError) -> str:

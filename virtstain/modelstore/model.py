@@ -10,7 +10,7 @@ import torch
 
 from virtstain.errors import ModelError, OutputError
 from virtstain.files import StrPath, Workspace, refuse_existing, write_whole, writing
-from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE, Card, find_model, read_card
+from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE, Card, card_bytes, find_model, read_card
 from virtstain.nets.student import Network, build_network
 
 _README = "README.md"
@@ -81,7 +81,7 @@ def write_model(folder: Path, card: Card, weights: bytes) -> None:
     """The card comes last, and holds the weights' hash: an unfinished model does not load."""
     write_whole(folder / WEIGHTS_FILE, weights)
     write_whole(folder / _README, _readme(card).encode())
-    write_whole(folder / CARD_FILE, card.model_dump_json(indent=2).encode() + b"\n")
+    write_whole(folder / CARD_FILE, card_bytes(card))
 
 
 def _readme(card: Card) -> str:

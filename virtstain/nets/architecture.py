@@ -27,6 +27,10 @@ class Architecture(BaseModel):
             raise ValueError("a student has no norms and no blur")
         return self
 
+    @property
+    def embedding_channels(self) -> int:
+        return self.width if self.family == "student" else 4 * self.width
+
     def __str__(self) -> str:
         if self.family == "student":
             return f"student, {self.blocks} blocks, width {self.width}, no norm"

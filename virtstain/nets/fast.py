@@ -35,6 +35,7 @@ CACHED = Layout(group=1, input_channels=3, band_pixels=130_000, winograd=True)
 """For CPUs: no zero taps, and every tensor stays in cache."""
 
 
+PROBE_SPACING = 16
 _NARROW = 96
 
 
@@ -50,7 +51,9 @@ class FastGenerator:
 
     def __init__(self, generator: Network, target: Target, layout: Layout, fold: bool = True) -> None:
         self._target, self._layout = target, layout
-        self._chain = _Builder(generator, target, layout, fold).build()
+        builder = _Builder(generator, target, layout, fold)
+        self._encoder, self._decoder = builder.build()
+        self._chain, self._owed = Chain((self._encoder, self._decoder)), builder.owed.to(target.device)
         seen = self._chain.needs(Box(0, 0, STRIDE, STRIDE))
         self.margin = ceil_div(max(-seen.x, seen.right - STRIDE), STRIDE) * STRIDE
         """The context, in pixels on each side, that a core needs."""
@@ -60,16 +63,29 @@ class FastGenerator:
 
         The edges of `core` are multiples of `STRIDE` in the slide.
         """
+        return self.probing(pixels, core, normaliser)[0]
+
+    def probing(self, pixels: Tensor, core: Box, normaliser: Normaliser | None = None) -> tuple[Tensor, Tensor]:
+        """Also gives the embedding at the points of `core.lattice(PROBE_SPACING)`, as (rows, columns, C)."""
         needed = self._chain.needs(core)
         pixels = pixels[needed.within(core.grow(self.margin))][None]
-        push, start = self._chain.open(Place(needed.x, needed.y, span=1), normaliser)
+        encode, middle = self._encoder.open(Place(needed.x, needed.y, span=1), normaliser)
+        decode, start = self._decoder.open(middle, normaliser)
         assert (start.x, start.y) == (core.x, core.y)
+        step, points = PROBE_SPACING // STRIDE, core.lattice(PROBE_SPACING)
+        left, top = points.x * step + step // 2 - middle.x, points.y * step + step // 2 - middle.y
+        outputs, probes = [], []
         rows = needed.height
         if self._layout.band_pixels is not None:
             band = self._layout.band_pixels * 2 // self._target.dtype.itemsize
             rows = ceil_div(band, needed.width * 4 * STRIDE) * 4 * STRIDE
-        outputs = (push(self._input(band)) for band in pixels.split(rows, dim=1))
-        return torch.cat([output for output in outputs if output is not None], dim=2)
+        for band in pixels.split(rows, dim=1):
+            if (embedding := encode(self._input(band))) is not None:
+                probes.append(embedding[0, :, top::step, left::step].permute(1, 2, 0) + self._owed)
+                top += len(probes[-1]) * step - embedding.shape[2]
+                outputs.append(decode(embedding))
+        head = torch.cat([output for output in outputs if output is not None], dim=2)
+        return head, torch.cat(probes)[: points.height, : points.width]
 
     def _input(self, pixels: Tensor) -> Tensor:
         return to_exact_input(F.pad(pixels, (0, self._layout.input_channels - 3)), self._target.dtype)
@@ -82,22 +98,23 @@ class _Builder:
         self.units = enumerate(unit for unit in generator.modules() if isinstance(unit, Unit))
         # A block's last bias is a constant on the residual stream. It is never added there: its effect goes
         # into the biases of the layers that read the stream.
-        self.owed = torch.zeros(())
+        self.owed = torch.zeros(self.architecture.embedding_channels)
 
-    def build(self) -> Chain:
-        if self.architecture.family == "student":
-            return Chain(self.student())
-        stages = self.encoder()
+    def build(self) -> tuple[Chain, Chain]:
+        """Up to the embedding, and from it."""
+        is_student = self.architecture.family == "student"
+        stages = self.student_stem() if is_student else self.encoder()
         stages += [self.block() for _ in range(self.architecture.blocks)]
-        return Chain(stages + self.decoder())
+        return Chain(stages), Chain(self.student_head() if is_student else self.decoder())
 
-    def student(self) -> list[Stage]:
+    def student_stem(self) -> list[Stage]:
         stem, _ = self.next_unit(relu=False)
         weight = (stem.weight * EXACT_GAIN).unflatten(1, (-1, 3))
         weight = F.pad(weight, (0, 0, 0, 0, 0, self.layout.input_channels - 3)).flatten(1, 2)
-        stages: list[Stage] = [kernels.group(STRIDE), self.direct(replace(stem, weight=weight), relu=False)]
-        stages += [self.block() for _ in range(self.architecture.blocks)]
-        return [*stages, self.direct(self.reading_stream(self.head), relu=False), kernels.ungroup(STRIDE)]
+        return [kernels.group(STRIDE), self.direct(replace(stem, weight=weight), relu=False)]
+
+    def student_head(self) -> list[Stage]:
+        return [self.direct(self.reading_stream(self.head), relu=False), kernels.ungroup(STRIDE)]
 
     def encoder(self) -> list[Stage]:
         group, blur = self.layout.group, self.architecture.down == "blur"
@@ -153,7 +170,7 @@ class _Builder:
         return replace(conv, bias=torch.zeros_like(conv.bias)), [Normalise(layer, relu)]
 
     def reading_stream(self, conv: Filter) -> Filter:
-        return replace(conv, bias=conv.bias + (conv.weight.sum((2, 3)) * self.owed).sum(1))
+        return replace(conv, bias=conv.bias + conv.weight.sum((2, 3)) @ self.owed)
 
     def direct(self, conv: Filter, relu: bool = True) -> Stage:
         return kernels.direct(conv, self.target, relu and self.fold)

@@ -16,6 +16,8 @@ Colour = tuple[Byte, Byte, Byte]
 Text = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00-\x1f\x7f\x{fffe}\x{ffff}]*$")]
 """One line that XML can hold."""
 
+Flag = Literal["unfamiliar", "stain-on-glass", "inverted", "lost-structure"]
+
 MAP_SIDE, MAP_UNIT = 192, 32
 
 
@@ -93,7 +95,7 @@ class UnfamiliarityMap(Record):
         return self
 
     def ratios(self) -> NDArray[np.float64]:
-        """Distance from the model's training tissue, over its threshold: above 1 is unfamiliar. NaN is glass."""
+        """Distance from the training tissue, over the threshold: above 1 is unfamiliar. NaN is glass."""
         levels = np.frombuffer(b64decode(self.data), np.uint8).reshape(self.rows, self.columns)
         return np.where(levels > 0, levels / MAP_UNIT, np.nan)
 
@@ -103,7 +105,7 @@ class Quality(Record):
 
     verdict: Literal["passed", "flagged", "incomplete", "no-tissue"]
     """`incomplete` is a pass without the check of familiarity."""
-    flags: tuple[Literal["unfamiliar", "stain-on-glass", "inverted", "lost-structure"], ...] = ()
+    flags: tuple[Flag, ...] = ()
     unfamiliar_share: float | None = None
     stain_on_glass: float | None = None
     brightness_correlation: float | None = None

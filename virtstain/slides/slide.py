@@ -50,6 +50,15 @@ def open_among(path: StrPath, own_mpp: float | None, common_mpp: float | None) -
     return slide
 
 
+def record_of(path: Path) -> Provenance | None:
+    """None unless `path` is a slide that virtstain wrote."""
+    try:
+        with open_slide(path) as slide:
+            return slide.provenance
+    except SlideError:
+        return None
+
+
 class Slide:
     """Use it as a context manager, or `close` it. Reading is safe from many threads."""
 

@@ -158,7 +158,7 @@ def held_out_fields(sections: Sequence[Section], most: int) -> list[Place]:
     held = [section for section in sections if section.held.any()]
     best: list[Place] = []
     for size in (256, 128, 64, 32):
-        fields = [field for section in held for field in _fields(section, size)]
+        fields = [field for section in held for field in grid_fields(section, section.held, size)]
         best = [field for field in fields if field.mask(field.section.trusted, PLOT).mean() >= 0.5] or fields
         if len(best) >= min(8, most):
             break
@@ -167,15 +167,20 @@ def held_out_fields(sections: Sequence[Section], most: int) -> list[Place]:
         raise SlideError(
             f"{where.scan.entry.path} has no tissue to hold out for validation. Use more tissue."
         )
-    return [best[n] for n in sorted(np.random.default_rng(0).permutation(len(best))[:most])]
+    return spread(best, most)
 
 
-def _fields(section: Section, size: int) -> list[Place]:
-    around = Box(*cv2.boundingRect(section.held.astype(np.uint8))).scale(PLOT).clip(section.bounds)
-    whole = (box for box in around.split(size) if box.area == size**2)
+def spread(fields: Sequence[Place], most: int) -> list[Place]:
+    """A fixed random choice, in order."""
+    return [fields[n] for n in sorted(np.random.default_rng(0).permutation(len(fields))[:most])]
+
+
+def grid_fields(section: Section, allowed: Grid, size: int) -> list[Place]:
+    """Fields of tissue that do not overlap, row by row, wholly on `allowed` squares."""
+    around = Box(*cv2.boundingRect(allowed.astype(np.uint8))).scale(PLOT).clip(section.bounds)
+    squares = ((box, box.cells(PLOT).slices) for box in around.split(size) if box.area == size**2)
     return [
         Place(section, box)
-        for box in whole
-        if section.held[box.cells(PLOT).slices].all()
-        and section.tissue[box.cells(PLOT).slices].mean() >= _LEAST_TISSUE
+        for box, under in squares
+        if allowed[under].all() and section.tissue[under].mean() >= _LEAST_TISSUE
     ]

@@ -14,6 +14,7 @@ from virtstain.modelstore.card import CARD_FILE, TrainingData
 from virtstain.modelstore.model import Model, load_model
 from virtstain.nets.devices import precision_of
 from virtstain.pictures.sheet import draw_sheet
+from virtstain.training.calibration import calibrating
 from virtstain.training.checkpoints import Check, Checkpoint, Run
 from virtstain.training.crops import Cutter, find_places, held_out_fields
 from virtstain.training.dataset import Dataset, one_stain
@@ -30,6 +31,9 @@ from virtstain.training.shelf import Shelf
 from virtstain.training.validation import Fields
 
 _FIELDS = 96
+_OTHER_SLIDES = (
+    "Its familiarity check knows the slides that it was distilled on. Its teacher may never have seen such tissue."
+)
 
 
 def distill(
@@ -120,7 +124,10 @@ class _Job:
             *self._verdict(scores, bank.numpy()[:_FIELDS]),
             *(f"The teacher: {limit}"[:2000] for limit in card.limits),
         ]
-        self.exporter.write(self.folder.out, pupil.student, limits)
+        measure = calibrating(self.data.sources, self.shelf, target, self.reporter, self.teacher)
+        if card.familiarity is None:
+            limits.append(_OTHER_SLIDES)
+        self.exporter.write(self.folder.out, pupil.student, limits, measure)
 
     def _facts(self, lessons: Lessons) -> dict[str, object]:
         card = self.teacher.card

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,15 @@ from pydantic import ValidationError
 
 from virtstain.errors import UsageError
 from virtstain.modelstore.card import FORMAT_VERSION, Card, problems
+from virtstain.modelstore.familiarity import Familiarity
 from virtstain.modelstore.glass import glass_response
 from virtstain.modelstore.model import Model, serialise, write_model
 from virtstain.nets.architecture import Architecture
 from virtstain.nets.student import Network
 from virtstain.slides.provenance import Colour
 from virtstain.slides.readers.base import Pixels
+
+Calibrate = Callable[[Model], Familiarity | None]
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,15 @@ class Exporter:
         except ValidationError as error:
             raise UsageError(f"The model's card would not be valid: {problems(error)}.") from error
 
-    def write(self, folder: Path, network: Network, limits: Sequence[str]) -> Model:
+    def write(self, folder: Path, network: Network, limits: Sequence[str], calibrate: Calibrate | None = None) -> Model:
         network = copy.deepcopy(network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         network = network.eval().requires_grad_(False)
         weights, sha256 = serialise(network)
         card = self._card(
             network.architecture, glass_response(network, self.tissue, self.glass), sha256, limits
         )
+        if calibrate is not None:
+            card = card.model_copy(update={"familiarity": calibrate(Model(card, network, folder))})
         write_model(folder, card, weights)
         return Model(card, network, folder)
 
@@ -53,6 +58,7 @@ class Exporter:
             "glass_rgb": glass,
             "weights_sha256": sha256,
             "limits": limits,
+            "familiarity": None,
         }
         return Card.model_validate(self.facts | own)
 

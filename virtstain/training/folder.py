@@ -26,9 +26,9 @@ _LOG_ROWS = 2000
 def what_is_asked(options: RunOptions, **others: object) -> dict[str, Any]:
     """`others` stand for inputs by their content."""
     asked = {name: value for name, value in asdict(options).items() if name not in _FREE_TO_CHANGE} | others
-    return to_jsonable_python(
-        {name: value for name, value in asked.items() if value not in (None, (), False)}
-    )
+    # Options that were left out are not stored, so a later release can add more.
+    given = {name: v for name, v in asked.items() if not (v is None or v is False or v == ())}
+    return to_jsonable_python(given)
 
 
 class RunFolder:

@@ -15,7 +15,8 @@ from virtstain.training.options import Paths
 
 _TABLES = (".csv", ".tsv", ".txt")
 _SPLITS = {"train": False, "training": False} | dict.fromkeys(("val", "valid", "validation", "test"), True)
-_PLACE_IN_NAME = re.compile(r"([\W_]+[xywhrc]?[=_-]?\d+)*\W*$")
+_PLACE_IN_NAME = (r"[\W_]+[xy][=_-]?\d+.*", r"([\W_]+[a-z]?\d+)+\W*$", r"\d+$")
+"""How a tile's name ends, after its slide's. The first that matches is taken."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Entry:
         if self.folder not in (None, self.path.parent):
             return name_key(self.path.relative_to(self.folder or "").parts[0])
         name = name_key(stem_of(self.path))
-        return _PLACE_IN_NAME.sub("", name).strip("0123456789") if is_tile else name
+        places = (found for pattern in _PLACE_IN_NAME if is_tile and (found := re.search(pattern, name)))
+        return next((name[: place.start()] for place in places), name)
 
 
 @dataclass(frozen=True)

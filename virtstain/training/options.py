@@ -47,7 +47,6 @@ def flag(field: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class _Options:
     slide_mpp: float | None = None
-    seed: int = 0
     device: str | None = None
     precision: str | None = None
     overwrite: bool = False
@@ -75,6 +74,7 @@ class RunOptions(_Options):
     learning_rate: float | None = None
     check_every: int | None = None
     name: str | None = None
+    seed: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,10 +111,16 @@ class DistillOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CalibrateOptions(_Options):
+    """Each field is the `models calibrate` option of the same name."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class SensitivityOptions(_Options):
     """Each field is the `sensitivity` option of the same name."""
 
     tiles: int = 100
+    seed: int = 0
     tile_size: int | None = None
     factors: tuple[float, ...] = (0.5, 0.75, 0.9, 1.1, 1.25, 1.5)
 

@@ -16,7 +16,7 @@ from virtstain.inference.inputs import view_to_stain
 from virtstain.registration.transform import Direction
 from virtstain.slides.mask import CELL
 from virtstain.slides.slide import open_among, open_slide
-from virtstain.slides.tissue import find_tissue
+from virtstain.slides.tissue import find_tissue, glass_level
 from virtstain.threads import ahead
 from virtstain.training.listing import Entry
 from virtstain.training.options import Reporter
@@ -56,6 +56,8 @@ class Section:
     """Kept for validation."""
     trusted: Grid
     """Where the partner shows the same tissue."""
+    glass: float = 245
+    """The green of its glass. A tile may show none, so a usual value stands for it."""
     partner: Section | None = field(default=None, repr=False)
     to_partner: Direction | None = field(default=None, repr=False)
     """None if the two are aligned as they are."""
@@ -126,9 +128,8 @@ def survey(scans: Sequence[Scan], mpp: float, reporter: Reporter) -> list[Sectio
                     )
                 held[view.covering(region.clip(slide.bounds)).cells(PLOT).slices] = True
             trusted = np.zeros(shape, bool)
-            return Section(
-                scan, slide.require_mpp(), mpp, view.bounds, view.downsample, tissue, held, trusted
-            )
+            glass = Section.glass if scan.is_tile else glass_level(slide.thumbnail)
+            return Section(scan, slide.require_mpp(), mpp, view.bounds, view.downsample, tissue, held, trusted, glass)
 
     sections = []
     with ahead(look, scans) as results:

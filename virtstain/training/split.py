@@ -25,6 +25,7 @@ def hold_out(sources: Sequence[Section], targets: Sequence[Section] = ()) -> str
     elif len(groups) > 1:
         chosen = set(groups[: max(round(SHARE * len(groups)), 1)])
         what = f"{len(chosen)} of {len(groups)} {unit}s"
+        what += ", going by the tiles' names" * (unit == "slide" and candidates[0].scan.is_tile)
     elif candidates[0].scan.is_tile and len(candidates) > 1:
         chosen, count = set(), max(round(SHARE * len(candidates)), 1)
         for tile in candidates[-count:]:

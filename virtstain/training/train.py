@@ -23,6 +23,7 @@ from virtstain.pictures.sheet import draw_sheet
 from virtstain.slides.provenance import Chromogen, parse_chromogen
 from virtstain.training import health
 from virtstain.training.batches import Batches
+from virtstain.training.calibration import calibrating
 from virtstain.training.checkpoints import Check, Checkpoint, Run
 from virtstain.training.crops import Cutter, find_places, held_out_fields
 from virtstain.training.cyclegan import CycleGan, compiles_well
@@ -236,5 +237,8 @@ class _Job:
         scored = f"Held-out scores ({self.data.held_out}): {health.summary(last.scores, self.chromogens)}."
         limits = [scored, *health.concerns(last.scores, self.chromogens), general]
         reverse = ["It was trained beside the forward model, and was not scored.", general]
-        self.exporters[1].write(self.folder.out / REVERSE_FOLDER, self.gan.averaged[1], reverse)
-        self.exporters[0].write(self.folder.out, self.gan.averaged[0], limits)
+        there, back = (
+            calibrating(side, self.shelf, self.ranks.target, self.reporter) for side in (self.data.sources, self.data.targets)
+        )
+        self.exporters[1].write(self.folder.out / REVERSE_FOLDER, self.gan.averaged[1], reverse, back)
+        self.exporters[0].write(self.folder.out, self.gan.averaged[0], limits, there)

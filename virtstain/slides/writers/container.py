@@ -39,6 +39,8 @@ class Canvas:
     glass: Colour
     """The colour of everything that is not written."""
     provenance: Provenance
+    spare_bytes: int = 0
+    """By how much the record may grow before the image is finished."""
 
     @cached_property
     def levels(self) -> list[Box]:
@@ -60,15 +62,15 @@ class Spool:
     """A file that is appended to by one thread. Its first `start` bytes are kept free."""
 
     def __init__(self, path: Path, start: int = 0) -> None:
-        self.path, self._start = path, start
+        self.path, self.start = path, start
         self._end = self._synced = start
         path.touch()
 
     def rewind(self, end: int) -> None:
         """Drop what lies past `end`, and anything that was written into the free start."""
-        self._end = max(end, self._start)
+        self._end = max(end, self.start)
         with self.path.open("r+b") as stream:
-            stream.write(bytes(self._start))
+            stream.write(bytes(self.start))
             stream.truncate(self._end)
 
     def append(self, data: bytes) -> int:

@@ -33,6 +33,7 @@ class Entry(BaseModel):
     tiles: list[tuple[Tile, Stored]]
     coarse: Stored
     """The block's raw pixels at the first level where it is smaller than a tile."""
+    note: str
 
 
 class Journal:

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from virtstain.errors import OutputError, SlideError, UsageError
+from virtstain.errors import OutputError, UsageError
 from virtstain.files import Workspace, protect, refuse_existing, writing
 from virtstain.geometry import Box
+from virtstain.slides.provenance import Provenance
 from virtstain.slides.readers.base import Pixels
-from virtstain.slides.slide import open_slide
+from virtstain.slides.slide import record_of
 from virtstain.slides.writers import png
 from virtstain.slides.writers.container import Canvas, Container
 from virtstain.slides.writers.formats import Compression, Format, compression_for, format_of
@@ -44,15 +45,12 @@ class Output:
     def encoding(self) -> str:
         return f"{self.format} {compression_for(self.format, self.compression)}"
 
+    def record(self) -> Provenance | None:
+        """That of the output, if it is there and is not to be replaced."""
+        return None if self.overwrite or not self.path.exists() else record_of(self.path)
+
     def already_holds(self, job: str) -> bool:
-        """Whether the output is there, made by the same job, and need not be replaced."""
-        if self.overwrite or not self.path.exists():
-            return False
-        try:
-            with open_slide(self.path) as existing:
-                return existing.provenance is not None and existing.provenance.job == job
-        except SlideError:
-            return False
+        return (record := self.record()) is not None and record.job == job
 
     @contextmanager
     def open(self, canvas: Canvas, inspect: Callable[[Path], None] | None = None) -> Iterator[Pyramid]:

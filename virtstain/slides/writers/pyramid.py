@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 
 from virtstain.geometry import Box
+from virtstain.slides.provenance import Provenance
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.writers.container import TILE, Container, Index, Spool, Tile
 from virtstain.slides.writers.journal import Entry, Journal, Stored
@@ -24,6 +25,7 @@ class EncodedBlock:
     box: Box
     tiles: list[tuple[Tile, bytes]]
     coarse: bytes
+    note: str
 
 
 class Pyramid:
@@ -38,6 +40,8 @@ class Pyramid:
             np.zeros((*level.cells(TILE).shape, 2), np.int64) for level in self._canvas.levels
         ]
         self._done: dict[tuple[int, int], Stored] = {}
+        self.notes: dict[tuple[int, int], str] = {}
+        """What was committed with each block."""
         for entry in filter(self._is_intact, self._journal):
             self._record(entry)
         container.spool.rewind(max(int(tiles.sum(2).max()) for tiles in self._index))
@@ -50,7 +54,7 @@ class Pyramid:
     def is_empty(self) -> bool:
         return not self._done
 
-    def encode(self, block: Box, pixels: Pixels) -> EncodedBlock:
+    def encode(self, block: Box, pixels: Pixels, note: str = "") -> EncodedBlock:
         """Compress one block of `bounds.split(BLOCK)`. Safe from many threads."""
         tiles: list[tuple[Tile, bytes]] = []
         for level in range(min(BLOCK_LEVELS, len(self._canvas.levels))):
@@ -59,15 +63,19 @@ class Pyramid:
                 tile = Tile(level, column, row)
                 tiles += self._encode_tile((tile, pixels[tile.box.clip(area).within(area)]))
             pixels = _halve(pixels)
-        return EncodedBlock(block, tiles, pixels.tobytes())
+        return EncodedBlock(block, tiles, pixels.tobytes(), note)
 
     def commit(self, block: EncodedBlock) -> None:
         """Store a block so that it survives this process. One thread at a time."""
         tiles = [(tile, Stored.of(self._container.put(tile, data), data)) for tile, data in block.tiles]
         coarse = Stored.of(self._coarse.append(block.coarse), block.coarse)
-        entry = Entry(x=block.box.x, y=block.box.y, tiles=tiles, coarse=coarse)
+        entry = Entry(x=block.box.x, y=block.box.y, tiles=tiles, coarse=coarse, note=block.note)
         self._journal.append(entry)
         self._record(entry)
+
+    def relabel(self, provenance: Provenance) -> None:
+        """Change the record that `finish` writes, within the canvas's spare bytes."""
+        self._container.canvas = replace(self._canvas, provenance=provenance)
 
     def finish(self) -> Path:
         """Add the upper levels, and return the complete image in the work folder."""
@@ -119,7 +127,7 @@ class Pyramid:
     def _record(self, entry: Entry) -> None:
         for tile, stored in entry.tiles:
             self._index[tile.level][tile.row, tile.column] = stored.offset, stored.size
-        self._done[entry.x, entry.y] = entry.coarse
+        self._done[entry.x, entry.y], self.notes[entry.x, entry.y] = entry.coarse, entry.note
 
 
 def _padded(pixels: Pixels, height: int, width: int) -> Pixels:

@@ -36,7 +36,7 @@ class TiffContainer(Container):
     def __init__(self, folder: Path, canvas: Canvas, compression: Compression, ome: bool) -> None:
         self.canvas, self._compression, self._ome = canvas, compression, ome
         empty = [np.zeros((*level.cells(TILE).shape, 2), np.int64) for level in canvas.levels]
-        super().__init__(folder, canvas, header_bytes=len(self._header(empty)))
+        super().__init__(folder, canvas, header_bytes=len(self._header(empty)) + canvas.spare_bytes)
 
     def encode(self, pixels: Pixels) -> bytes:
         if self._compression == Compression.JPEG:
@@ -54,7 +54,9 @@ class TiffContainer(Container):
         glass = self.encode(self.canvas.blank(Box(0, 0, TILE, TILE)))
         entry = (self.spool.append(glass), len(glass))
         sync(self.spool.path)
-        self.spool.write(0, self._header([np.where(level[..., 1:] > 0, level, entry) for level in index]))
+        header = self._header([np.where(level[..., 1:] > 0, level, entry) for level in index])
+        assert len(header) <= self.spool.start, "the header would overwrite tiles"
+        self.spool.write(0, header)
         sync(self.spool.path)
         return self.spool.path
 
