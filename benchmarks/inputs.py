@@ -49,6 +49,11 @@ def random_model(folder: Path, architecture: Architecture) -> Path:
     torch.manual_seed(0)
     weights, sha256 = serialise(Generator(architecture))
     statistics = "local" if architecture.norm == "instance" else "model"
-    changes = {"architecture": architecture, "statistics": statistics, "weights_sha256": sha256, "familiarity": None}
+    changes = {
+        "architecture": architecture,
+        "statistics": statistics,
+        "weights_sha256": sha256,
+        "familiarity": None,
+    }
     save_model(folder, virtstain.load_model("he-ck7").card.model_copy(update=changes), weights)
     return folder

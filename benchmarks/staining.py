@@ -63,7 +63,9 @@ def run(bench: Bench) -> None:
 
 def _copy_core(stainer: FoldedStainer, window: Window) -> Iterator[tuple[virtstain.Box, Arriving]]:
     core = window.pixels.numpy()[window.core.within(window.seen)].copy()
-    embedding = torch.zeros(*window.core.lattice(PROBE_SPACING).shape, stainer.model.card.architecture.embedding_channels)
+    embedding = torch.zeros(
+        *window.core.lattice(PROBE_SPACING).shape, stainer.model.card.architecture.embedding_channels
+    )
     yield window.core, Arriving(torch.from_numpy(core), torch.zeros(()), None, embedding)
 
 

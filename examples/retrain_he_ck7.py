@@ -3,8 +3,8 @@
     python retrain_he_ck7.py SECTIONS FOLDER [options of virtstain train]
 
 SECTIONS holds pancreas-he.svs, pancreas-ck7-p40.tif and node-he.jpg: the cases pancreas-adenosquamous and
-insidious-lymph-node-metastasis of the Pathology Atlas (doi:10.5281/zenodo.6382734). It needs a GPU, unless the
-options make it small. Repeat the command to resume.
+insidious-lymph-node-metastasis of the Pathology Atlas (doi:10.5281/zenodo.6382734). It needs a GPU, unless
+the options make it small. Repeat the command to resume.
 """
 
 import csv
@@ -39,7 +39,9 @@ for name, chosen in (("built-in", "he-ck7"), ("retrained", model)):
     scores = virtstain.evaluate(ihc, virtual, he, EvalOptions(transform=transform, field_size=256)).summary
     correlations[name] = scores["markers"]["red"]["correlation"] or 0
     nodes = InferOptions(slide_mpp=1, region=SMALL_NODES, overwrite=True)
-    stained = virtstain.infer_cohort([sections / "node-he.jpg"], folder / f"{name}-nodes", nodes, model=chosen)
+    stained = virtstain.infer_cohort(
+        [sections / "node-he.jpg"], folder / f"{name}-nodes", nodes, model=chosen
+    )
     positive[name] = stained.slides[0].areas.share("red")
     print(f"{name}: CK7 correlation {correlations[name]:.2f} on the arm; nodes {positive[name]:.1%} positive")
 

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from virtstain.cohort.options import CohortOptions as CohortOptions
+    from virtstain.cohort.planning import plan_cohort as plan_cohort
+    from virtstain.cohort.run import infer_cohort as infer_cohort
     from virtstain.errors import VirtstainError as VirtstainError
     from virtstain.evaluation.options import EvalOptions as EvalOptions
     from virtstain.evaluation.run import evaluate as evaluate
@@ -26,18 +29,15 @@ if TYPE_CHECKING:
     from virtstain.slides.samples.specimen import Specimen as Specimen
     from virtstain.slides.samples.write import write_sample as write_sample
     from virtstain.slides.slide import open_slide as open_slide
+    from virtstain.training.calibration import calibrate as calibrate
     from virtstain.training.distill import distill as distill
+    from virtstain.training.options import CalibrateOptions as CalibrateOptions
     from virtstain.training.options import DistillOptions as DistillOptions
     from virtstain.training.options import SensitivityOptions as SensitivityOptions
     from virtstain.training.options import TrainOptions as TrainOptions
     from virtstain.training.options import TrainResult as TrainResult
     from virtstain.training.sensitivity import sensitivity as sensitivity
     from virtstain.training.train import train as train
-    from virtstain.training.calibration import calibrate as calibrate
-    from virtstain.training.options import CalibrateOptions as CalibrateOptions
-    from virtstain.cohort.run import infer_cohort as infer_cohort
-    from virtstain.cohort.planning import plan_cohort as plan_cohort
-    from virtstain.cohort.options import CohortOptions as CohortOptions
 
 _HOMES = {
     "VirtstainError": "errors",

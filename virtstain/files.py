@@ -13,9 +13,14 @@ from filelock import FileLock, Timeout
 from virtstain.errors import OutputError
 
 StrPath = str | os.PathLike[str]
+Paths = StrPath | Sequence[StrPath]
 
 WORK_SUFFIX = ".virtstain-partial"
 _SAMPLES, _SAMPLE_BYTES = 128, 1 << 16
+
+
+def as_paths(given: Paths | None) -> list[Path]:
+    return [Path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given or [])]
 
 
 def digest(*parts: object) -> str:

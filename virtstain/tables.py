@@ -22,6 +22,10 @@ _HARMLESS = re.compile(rf"[+/-]+|{_NUMBER.pattern}( ?[^\W\d]+|%)?")
 """Grades such as ++, and numbers with a unit."""
 
 
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".txt")
+
+
 def column_key(title: str) -> str:
     """`Patient ID` and `patient_id` are one column."""
     return re.sub(r"[\s_-]+", "_", title.strip().lower())

@@ -21,12 +21,12 @@ def worker_count() -> int:
 
 
 @contextmanager
-def ahead(work: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
+def ahead(work: Callable[[T], R], items: Iterable[T], workers: int | None = None) -> Iterator[Iterator[R]]:
     """Give `work(item)` in order, computed on threads, holding at most one result for each worker.
 
     Leaving the context cancels what has not started.
     """
-    workers, remaining = worker_count(), iter(items)
+    workers, remaining = workers or worker_count(), iter(items)
     pool = ThreadPoolExecutor(workers, "virtstain-ahead")
 
     def results() -> Iterator[R]:

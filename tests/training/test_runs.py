@@ -9,12 +9,22 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cv2
-import numpy as np
 import pytest
 import torch
 
 import virtstain
-from tests.helpers import COMMAND, GLASS, cli, identity_generator, plain, save_generator, stain, tissue, worst, write_tiff
+from tests.helpers import (
+    COMMAND,
+    GLASS,
+    cli,
+    identity_generator,
+    plain,
+    save_generator,
+    stain,
+    tissue,
+    worst,
+    write_tiff,
+)
 from tests.training.runs import FLAGS, GENTLE, assert_identical, interrupt_after, state, train
 from virtstain.errors import ModelError, OutputError, TrainingError, UsageError
 from virtstain.training import health

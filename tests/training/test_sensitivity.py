@@ -37,7 +37,9 @@ def test_the_error_is_the_mse_between_embeddings(tiny, tmp_path, norm):
     for response in result.responses:
         mse = float((encode(CHANGES[response.change](x, response.factor)) - encode(x)).square().mean())
         assert response.mse == pytest.approx(mse, rel=0.01, abs=1e-8)
-        assert response.relative_mse == pytest.approx(mse / float(encode(x).var((2, 3)).mean()), rel=0.02, abs=1e-7)
+        assert response.relative_mse == pytest.approx(
+            mse / float(encode(x).var((2, 3)).mean()), rel=0.02, abs=1e-7
+        )
 
 
 def test_the_command_compares_models_in_a_table_and_plots(tiny, small_slide, tmp_path):

@@ -1,11 +1,11 @@
 """`virtstain infer`."""
 
-from dataclasses import asdict
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import virtstain
 from virtstain.cli.shell import (
@@ -18,10 +18,11 @@ from virtstain.cli.shell import (
     reporting,
     say,
 )
+from virtstain.cohort.options import CohortOptions
 from virtstain.errors import UsageError
 from virtstain.geometry import Box, whole_numbers
 from virtstain.inference.options import InferOptions, InferResult, Statistics
-from virtstain.slides.writers.formats import Compression, Format
+from virtstain.slides.writers.formats import Compression, Format, format_of, has_image_suffix
 
 _STAGES = {"mask": "Finding tissue", "stain": "Staining", "finish": "Closing the pyramid"}
 
@@ -33,7 +34,7 @@ class Precision(StrEnum):
 
 
 def infer(
-    slide: Annotated[Path, Argument(help="An H&E slide or image.")],
+    slides: Annotated[list[Path], Argument(help="H&E slides or images, folders of them, or CSV tables.")],
     out: Annotated[Path, Option(help="A .ome.tiff, .tiff, .ome.zarr or .png file, or a folder.")],
     model: ModelName = None,
     slide_mpp: SlideMpp = None,
@@ -41,7 +42,9 @@ def infer(
         str | None,
         Option(metavar="X,Y,W,H", help="Stain only this box of level-0 pixels, or a GeoJSON file's."),
     ] = None,
-    mask: Annotated[Path | None, Option(help="Where to stain: an image (tissue white) or GeoJSON.")] = None,
+    mask: Annotated[
+        Path | None, Option(help="Where to stain: an image (tissue white) or GeoJSON; a folder for a cohort.")
+    ] = None,
     no_mask: Annotated[bool, Option("--no-mask", help="Stain the glass too.")] = False,
     tile_size: Annotated[
         int | None, Option(metavar="N", help="The largest window, overlap included.")
@@ -57,7 +60,11 @@ def infer(
         ),
     ] = None,
     device: Annotated[
-        str | None, Option(metavar="D", help="cpu, cuda, cuda:N or mps; by default the best.")
+        str | None,
+        Option(
+            metavar="D",
+            help="cpu, cuda, cuda:N or mps; by default the best. For a cohort also a list, or all.",
+        ),
     ] = None,
     precision: Annotated[
         Precision | None, Option(case_sensitive=False, help="By default the fastest that the device has.")
@@ -71,13 +78,30 @@ def infer(
         Option("--format", case_sensitive=False, help="When --out is a folder.", show_default="ome.tiff"),
     ] = None,
     no_preview: Annotated[bool, Option("--no-preview", help="Write no preview picture.")] = False,
+    fallback_mpp: Annotated[
+        float | None, Option(metavar="X", help="In a cohort: for slides that record no pixel size.")
+    ] = None,
+    annotations: Annotated[
+        Path | None, Option(help="GeoJSON areas to report the marker in, or a folder of them.")
+    ] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Stain only this part of the cohort, as in a job array.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on the workers of a Dask scheduler.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Give tissue area, time and disk needed; write nothing.")
+    ] = False,
     overwrite: Overwrite = False,
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Stain a slide virtually. Run the same command again to resume it."""
+    """Stain slides virtually. Run the same command again to resume."""
     with reporting(verbose, "Interrupted. Finished work is kept: run the same command to go on."):
-        from virtstain.cli.progress import pixel_progress
+        from virtstain.cli import cohort
+        from virtstain.slides.finding import is_collection
+        from virtstain.tables import is_table
 
         if mask is not None and no_mask:
             raise UsageError("--mask and --no-mask contradict each other. Give one.")
@@ -96,13 +120,34 @@ def infer(
             overwrite=overwrite,
             preview=not no_preview,
         )
-        with pixel_progress() as show:
-            result = virtstain.infer(
-                slide, out, options, model=model, progress=lambda p: show(_STAGES[p.stage], p.done, p.total)
-            )
-        _summarise(result)
-        if json:
-            print_json(asdict(result))
+        many = CohortOptions(
+            fallback_mpp=fallback_mpp, annotations=annotations, shard=shard, scheduler=scheduler
+        )
+        is_one = len(slides) == 1 and not (is_collection(slides[0]) or is_table(slides[0]))
+        if dry_run:
+            if is_one and has_image_suffix(out):
+                out, options = out.parent, replace(options, format=format_of(out), overwrite=True)
+            status = cohort.dry_run(slides, out, options, many, model, json)
+        elif is_one and many == CohortOptions():
+            status = _stain_one(slides[0], out, options, model, json)
+        else:
+            status = cohort.stain_cohort(slides, out, options, many, model, json)
+    raise Exit(status)
+
+
+def _stain_one(slide: Path, out: Path, options: InferOptions, model: str | None, json: bool) -> int:
+    from virtstain.cli.progress import pixel_progress
+    from virtstain.nets.devices import device_names
+
+    options = replace(options, device=device_names(options.device)[0])
+    with pixel_progress() as show:
+        result = virtstain.infer(
+            slide, out, options, model=model, progress=lambda p: show(_STAGES[p.stage], p.done, p.total)
+        )
+    _summarise(result)
+    if json:
+        print_json(vars(result) | {"quality": result.quality and result.quality.model_dump(exclude={"map"})})
+    return 0
 
 
 def _summarise(result: InferResult) -> None:
@@ -121,6 +166,17 @@ def _summarise(result: InferResult) -> None:
         )
     if result.preview is not None:
         say(f"Preview: {result.preview}")
+    if result.quality is not None and result.quality.verdict != "no-tissue":
+        share, flags = result.quality.unfamiliar_share, ", ".join(result.quality.flags)
+        familiar = (
+            "familiarity was not checked"
+            if share is None
+            else f"{share:.0%} of the tissue is unfamiliar to the model"
+        )
+        say(
+            f"Checks: {f'FLAGGED as {flags}' if flags else 'no fault found'}; {familiar}.",
+            "red" if flags else None,
+        )
     for warning in result.warnings:
         say(f"Warning: {warning}", "yellow")
     say(f"Synthetic image by {result.model}. {result.caveat}. Not for diagnosis.", "yellow")

@@ -78,7 +78,9 @@ def import_(
 def calibrate(
     model: Annotated[str, Argument(metavar="NAME|DIR")],
     slides: learning.Slides,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write a copy, and leave the model as it is.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write a copy, and leave the model as it is.")
+    ] = None,
     slide_mpp: SlideMpp = None,
     device: learning.Device = None,
     precision: learning.Precision = None,
@@ -88,7 +90,9 @@ def calibrate(
 ) -> None:
     """Show a model some of its training slides, so that infer can point out unfamiliar tissue."""
     with reporting(verbose):
-        options = virtstain.CalibrateOptions(slide_mpp=slide_mpp, device=device, precision=precision, overwrite=overwrite)
+        options = virtstain.CalibrateOptions(
+            slide_mpp=slide_mpp, device=device, precision=precision, overwrite=overwrite
+        )
         with learning.showing_events() as listen:
             card = virtstain.calibrate(model, slides, out, options, progress=listen)
         _show(card, json)
@@ -111,7 +115,10 @@ def _show(card: "Card", json: bool) -> None:
             ["Pixel size", f"{card.mpp:g} µm"],
             ["Network", card.architecture],
             ["Statistics", card.statistics],
-            ["Familiarity", f"from {card.familiarity.squares:,} squares" if card.familiarity else "not calibrated"],
+            [
+                "Familiarity",
+                f"from {card.familiarity.squares:,} squares" if card.familiarity else "not calibrated",
+            ],
             ["Training data", card.training_data.description],
             ["Limits", "\n".join(f"- {limit}" for limit in card.limits)],
             ["Licence", card.licence],

@@ -17,17 +17,13 @@ from virtstain.evaluation.options import EvalOptions
 from virtstain.evaluation.stack import ASSUMED_MPP, Stack
 from virtstain.geometry import Box
 from virtstain.metrics import cwssim, markers, texture
-from virtstain.metrics.markers import GRAIN, Agreement, Unmixer, pooled
+from virtstain.metrics.markers import DARKER_THAN_GLASS, GAP, GRAIN, STAINED, Agreement, Unmixer, pooled
 from virtstain.metrics.tally import Correlation, Ratio
 from virtstain.slides.provenance import Chromogen, parse_chromogen
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.slide import Slide
 
 PICTURE_SIDE = 512
-_TISSUE, _STAINED = 8, 35
-"""Grey levels below the glass."""
-_GAP = np.ones((25, 25), np.uint8)
-"""About 100 px. Smaller gaps in tissue are tissue, and glass within half of it is not judged."""
 
 
 @dataclass(frozen=True)
@@ -142,15 +138,14 @@ class FieldScorer:
                 f"{stack.first.slide.path} is under {cwssim.WINDOW} px wide, too small to score."
             )
         real = _Image(stack.read_real(box), self._mpp)
-        stained = (real.darkest < self._glass[0] - _TISSUE).astype(np.uint8)
-        tissue = cv2.morphologyEx(cv2.medianBlur(stained, 3), cv2.MORPH_CLOSE, _GAP) > 0
+        tissue = markers.tissue_in(real.darkest, self._glass[0])
         if tissue.mean() < self._least_tissue:
             return None
         images = [real, *(_Image(layer.read(box), self._mpp) for layer in stack.layers.values())]
         source = images[-1] if CONTROL in stack.layers else None
         # The source shows exactly where glass is. The real section shows it only roughly.
         empty, level = (source, self._glass[-1]) if source else (real, self._glass[0])
-        glass = cv2.dilate((empty.darkest < level - _TISSUE).astype(np.uint8), _GAP) == 0
+        glass = cv2.dilate((empty.darkest < level - DARKER_THAN_GLASS).astype(np.uint8), GAP) == 0
         real_amounts, *amounts = map(self._unmix, (image.pixels for image in images), self._glass)
 
         def scores(image: _Image, amount: markers.Amounts) -> Scores:
@@ -166,7 +161,7 @@ class FieldScorer:
                 markers.correlation(real.brightness, image.brightness, np.ones_like(tissue)),
                 [Ratio(*energies) for energies in zip(image.detail, real.detail, strict=True)],
                 Ratio(
-                    int((image.darkest[glass] < min(level, self._glass[0]) - _STAINED).sum()),
+                    int((image.darkest[glass] < min(level, self._glass[0]) - STAINED).sum()),
                     int(glass.sum()),
                 ),
                 *nuclei,

@@ -49,7 +49,9 @@ def assemble(block: Box, results: Results, pixels: Pixels) -> Pixels:
 class Engine:
     """Stains `area` of the stainer's view onto a canvas of the same size."""
 
-    def __init__(self, stainer: Stainer, area: Box, mask: TissueMask | None, canvas: Canvas, note: Note) -> None:
+    def __init__(
+        self, stainer: Stainer, area: Box, mask: TissueMask | None, canvas: Canvas, note: Note
+    ) -> None:
         self._note = note
         self._stainer, self._area, self._mask, self._canvas = stainer, area, mask, canvas
         tasks = (

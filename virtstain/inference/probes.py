@@ -11,6 +11,7 @@ from virtstain.geometry import Box
 from virtstain.inference.stainers import Window
 from virtstain.inference.transfer import Arriving
 from virtstain.metrics.familiarity import Features
+from virtstain.metrics.markers import DARKER_THAN_GLASS
 from virtstain.nets.fast import PROBE_SPACING
 from virtstain.slides.readers.base import Pixels
 
@@ -18,7 +19,6 @@ SQUARE = 128
 """The side of the squares whose familiarity is measured, from the output's corner."""
 SPACING = 8
 """Between the pixels that are looked at."""
-DARKER_THAN_GLASS = 8
 _LEAST_TISSUE = 0.5
 
 
@@ -32,7 +32,9 @@ class Probes:
     tissue: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, block: Box, windows: Sequence[Window], wanted: NDArray[np.bool_] | None, glass: float) -> "Probes":
+    def of(
+        cls, block: Box, windows: Sequence[Window], wanted: NDArray[np.bool_] | None, glass: float
+    ) -> "Probes":
         """`wanted` marks the points that the windows must cover on any device."""
         points = block.lattice(SPACING)
         source, stained = np.full((*points.shape, 3), 255, np.uint8), np.zeros(points.shape, bool)
@@ -61,14 +63,23 @@ class Probes:
         features = np.hstack((np.asarray(total)[kept] / np.asarray(probed)[kept, None], mean, deviation))
         return kept.reshape(squares.shape), features.astype(np.float32)
 
-    def _sums(self, part: Box, spacing: int, values: np.ndarray, squares: Box) -> tuple[np.ndarray, np.ndarray]:
+    def _sums(
+        self, part: Box, spacing: int, values: np.ndarray, squares: Box
+    ) -> tuple[np.ndarray, np.ndarray]:
         """For each square, the sum of `values` at the lattice's points on tissue, and their count."""
-        rows, columns = (np.arange(s.start, s.stop) * spacing + spacing // 2 for s in part.lattice(spacing).slices)
+        rows, columns = (
+            np.arange(s.start, s.stop) * spacing + spacing // 2 for s in part.lattice(spacing).slices
+        )
         own, block = self.block.lattice(SPACING), self.block
         # A probe of the embedding takes its tissue from the nearest pixel that is looked at.
-        near = ((rows // SPACING - own.y).clip(0, own.height - 1), (columns // SPACING - own.x).clip(0, own.width - 1))
+        near = (
+            (rows // SPACING - own.y).clip(0, own.height - 1),
+            (columns // SPACING - own.x).clip(0, own.width - 1),
+        )
         on_tissue = np.flatnonzero(self.tissue[np.ix_(*near)])
-        owners = ((rows[:, None] - block.y) // SQUARE * squares.width + (columns - block.x) // SQUARE).ravel()[on_tissue]
+        owners = (
+            (rows[:, None] - block.y) // SQUARE * squares.width + (columns - block.x) // SQUARE
+        ).ravel()[on_tissue]
         shape = squares.area, len(rows) * len(columns)
         adding = sparse.csr_array((np.ones(len(owners), np.float32), (owners, on_tissue)), shape)
         return adding @ values.reshape(shape[1], values.shape[2]), np.bincount(owners, minlength=squares.area)

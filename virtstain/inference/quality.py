@@ -13,14 +13,13 @@ from virtstain.geometry import Box, ceil_div
 from virtstain.inference.probes import SPACING, SQUARE, Probes, pick
 from virtstain.inference.stainers import Stainer, Window
 from virtstain.inference.transfer import Arriving
+from virtstain.metrics.markers import STAINED
 from virtstain.metrics.tally import Correlation, Ratio
 from virtstain.slides.mask import CELL, TissueMask
 from virtstain.slides.provenance import MAP_SIDE, Flag, Quality, UnfamiliarityMap
 from virtstain.slides.readers.base import Pixels
 
 MOST_UNFAMILIAR, MOST_ON_GLASS, INVERTED, LEAST_STRUCTURE = 0.25, 0.05, -0.2, 0.2
-_STAINED = 35
-"""Grey levels below the glass."""
 _LEAST_POINTS = 200
 _AROUND = (5, 5)
 """Points: 40 px."""
@@ -50,23 +49,38 @@ class Inspector:
         applies = card.familiarity is not None and stainer.statistics == card.statistics
         self._cloud = card.familiarity.cloud() if applies and card.familiarity else None
 
-    def note(self, block: Box, windows: Sequence[Window], results: Sequence[tuple[Box, Arriving]], pixels: Pixels) -> str:
+    def note(
+        self, block: Box, windows: Sequence[Window], results: Sequence[tuple[Box, Arriving]], pixels: Pixels
+    ) -> str:
         probes, ratios = Probes.of(block, windows, self._wanted(block), self._glass), []
         glass, brightness, structure = Ratio(), Correlation(), Correlation()
         if probes.stained.any():
-            glass, brightness, structure = self._compare(probes, np.ascontiguousarray(pick(pixels, block, block)))
+            glass, brightness, structure = self._compare(
+                probes, np.ascontiguousarray(pick(pixels, block, block))
+            )
             if self._cloud is not None:
                 squares, features = probes.features(results)
                 rows, columns = (axis.tolist() for axis in squares.nonzero())
-                ratios = list(zip(columns, rows, self._cloud.ratios(features).astype(float).round(3).tolist(), strict=True))
+                ratios = list(
+                    zip(
+                        columns,
+                        rows,
+                        self._cloud.ratios(features).astype(float).round(3).tolist(),
+                        strict=True,
+                    )
+                )
         x, y = block.x - self._area.x, block.y - self._area.y
-        return Note(x=x, y=y, glass=glass, brightness=brightness, structure=structure, ratios=ratios).model_dump_json()
+        return Note(
+            x=x, y=y, glass=glass, brightness=brightness, structure=structure, ratios=ratios
+        ).model_dump_json()
 
     def verdict(self, texts: Iterable[str]) -> Quality:
         notes = sorted(map(Note.model_validate_json, texts), key=lambda note: (note.y, note.x))
         if not notes:
             return Quality(verdict="no-tissue")
-        glass, brightness, structure = (reduce(add, (getattr(n, name) for n in notes)) for name in ("glass", "brightness", "structure"))
+        glass, brightness, structure = (
+            reduce(add, (getattr(n, name) for n in notes)) for name in ("glass", "brightness", "structure")
+        )
         grid, step = _map_grid(self._area)
         ratios = np.full(grid.scale(step).shape, np.nan)
         for note in notes:
@@ -101,16 +115,25 @@ class Inspector:
         if self._mask is None:
             return None
         cells, points = block.cells(CELL), block.lattice(SPACING)
-        return self._mask.reach(block).repeat(CELL // SPACING, 0).repeat(CELL // SPACING, 1)[points.within(cells.scale(CELL // SPACING))]
+        return (
+            self._mask.reach(block)
+            .repeat(CELL // SPACING, 0)
+            .repeat(CELL // SPACING, 1)[points.within(cells.scale(CELL // SPACING))]
+        )
 
     def _compare(self, probes: Probes, output: Pixels) -> tuple[Ratio, Correlation, Correlation]:
-        before, after = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY).astype(np.float32) for image in (probes.source, output))
+        before, after = (
+            cv2.cvtColor(image, cv2.COLOR_RGB2GRAY).astype(np.float32) for image in (probes.source, output)
+        )
         broad = [cv2.blur(image, _AROUND) for image in (before, after)]
-        inside, glass = (cv2.erode(mask.astype(np.uint8), np.ones(_AROUND, np.uint8)) > 0 for mask in (probes.stained, probes.stained & ~probes.tissue))
+        inside, glass = (
+            cv2.erode(mask.astype(np.uint8), np.ones(_AROUND, np.uint8)) > 0
+            for mask in (probes.stained, probes.stained & ~probes.tissue)
+        )
         # Within tissue, so that its outline alone does not pass for structure.
         dense = inside & (cv2.blur(probes.tissue.astype(np.float32), _AROUND) > 0.75)
         return (
-            Ratio(int((output[glass].min(1) < min(self._glass, 235) - _STAINED).sum()), int(glass.sum())),
+            Ratio(int((output[glass].min(1) < min(self._glass, 235) - STAINED).sum()), int(glass.sum())),
             Correlation.of(broad[0][inside], broad[1][inside]) if probes.tissue.any() else Correlation(),
             Correlation.of((before - broad[0])[dense], (after - broad[1])[dense]),
         )

@@ -59,7 +59,7 @@ def infer(
 
 @contextmanager
 def slide_run(slide: Slide, path: Path, stainer: Stainer, options: InferOptions) -> Iterator["Run"]:
-    """Leaving the context closes the pyramid that `stain` filled. Only `stain` needs the stainer to itself."""
+    """Leaving it closes the pyramid that `stain` filled. Only `stain` needs the stainer to itself."""
     model, view = stainer.model, view_to_stain(slide, stainer.model.card.mpp)
     inputs = [*slide.parts, *files_named(options), model.folder / CARD_FILE, model.folder / WEIGHTS_FILE]
     area = area_to_stain(slide, view, options.region)

@@ -20,6 +20,10 @@ THRESHOLD = 0.2
 GRAIN, NEIGHBOURHOOD = 4, 32
 """Positive area is counted in squares of `GRAIN` pixels. Serial sections hold other cells, so correlation is
 taken over squares of `NEIGHBOURHOOD`."""
+DARKER_THAN_GLASS, STAINED = 8, 35
+"""Grey levels below the glass: tissue, and a plain stain."""
+GAP = np.ones((25, 25), np.uint8)
+"""About 100 px. Smaller gaps in tissue are tissue, and glass within half of it is not judged."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +70,10 @@ class Unmixer:
         self.matrix = np.linalg.inv(_unit(dyes))[:, 1 : 1 + len(chromogens)].astype(np.float32)
         """From the optical densities of red, green and blue to those of the chromogens."""
 
-    def __call__(self, pixels: Pixels, glass: float) -> Amounts:
-        """(rows, columns, chromogens) optical densities, in squares of `GRAIN` pixels."""
+    def __call__(self, pixels: Pixels, glass: float, grain: int = GRAIN) -> Amounts:
+        """(rows, columns, chromogens) optical densities, in squares of `grain` pixels."""
         density = np.log10((glass + 1) / np.arange(1, 257).clip(8)).astype(np.float32)
-        return (pooled(cv2.LUT(pixels, density), GRAIN) @ self.matrix).clip(0)
+        return (pooled(cv2.LUT(pixels, density), grain) @ self.matrix).clip(0)
 
 
 def _density(chromogen: Chromogen) -> np.ndarray:
@@ -84,6 +88,12 @@ def pooled(image: np.ndarray, side: int) -> NDArray[np.float32]:
     """Means of squares of about `side` pixels."""
     size = [max(length // side, 1) for length in image.shape[1::-1]]
     return np.asarray(cv2.resize(image.astype(np.float32, copy=False), size, interpolation=cv2.INTER_AREA))
+
+
+def tissue_in(darkest: np.ndarray, glass: float) -> NDArray[np.bool_]:
+    """From the darkest channel of squares of `GRAIN` pixels."""
+    stained = (darkest < glass - DARKER_THAN_GLASS).astype(np.uint8)
+    return cv2.morphologyEx(cv2.medianBlur(stained, 3), cv2.MORPH_CLOSE, GAP) > 0
 
 
 def correlation(a: Amounts, b: Amounts, tissue: NDArray[np.bool_]) -> Correlation:

@@ -23,7 +23,9 @@ class Familiarity(Record):
     @classmethod
     def of(cls, cloud: Cloud, squares: int) -> "Familiarity":
         vectors = b64encode(np.vstack((cloud.mean, cloud.scale, cloud.axes)).astype("<f4").tobytes()).decode()
-        return cls(squares=squares, threshold=cloud.threshold, variances=cloud.variances.tolist(), vectors=vectors)
+        return cls(
+            squares=squares, threshold=cloud.threshold, variances=cloud.variances.tolist(), vectors=vectors
+        )
 
     def cloud(self) -> Cloud:
         rows = np.frombuffer(b64decode(self.vectors), "<f4").reshape(len(self.variances) + 1, -1)

@@ -30,6 +30,16 @@ def choose_training_target(device: str | None = None, precision: str | None = No
     return choose_target(device, precision)
 
 
+def device_names(devices: str | None) -> list[str]:
+    """Of `all`, or of a list between commas."""
+    if (devices or "").strip().lower() == "all":
+        return [f"cuda:{n}" for n in range(torch.cuda.device_count())] or [str(_device(None))]
+    names = [str(_device(name.strip())) for name in (devices or "auto").split(",")]
+    if any(name != "cpu" and names.count(name) > 1 for name in names):
+        raise UsageError(f"--device {devices} names one device twice.")
+    return names
+
+
 def precision_of(target: Target) -> str:
     return next(name for name, dtype in DTYPES.items() if dtype == target.dtype)
 

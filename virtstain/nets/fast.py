@@ -65,7 +65,9 @@ class FastGenerator:
         """
         return self.probing(pixels, core, normaliser)[0]
 
-    def probing(self, pixels: Tensor, core: Box, normaliser: Normaliser | None = None) -> tuple[Tensor, Tensor]:
+    def probing(
+        self, pixels: Tensor, core: Box, normaliser: Normaliser | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Also gives the embedding at the points of `core.lattice(PROBE_SPACING)`, as (rows, columns, C)."""
         needed = self._chain.needs(core)
         pixels = pixels[needed.within(core.grow(self.margin))][None]

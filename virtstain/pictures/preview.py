@@ -13,7 +13,9 @@ _GAP, _LINE, _LEAST_WIDTH = 12, 26, 300
 _SKIPPED = (70, 150, 110)
 
 
-def draw_preview(source: Pixels, stained_cells: Pixels, result: Pixels, unfamiliarity: Pixels | None, heading: str) -> Pixels:
+def draw_preview(
+    source: Pixels, stained_cells: Pixels, result: Pixels, unfamiliarity: Pixels | None, heading: str
+) -> Pixels:
     """The arrays cover the same area, at any scales."""
     scale = SIDE / max(source.shape[:2])
     size = [max(round(side * scale), 1) for side in source.shape[1::-1]]

@@ -1,16 +1,14 @@
 """An evaluation's folder: JSON, a CSV of fields, transforms, and one self-contained web page."""
 
-import base64
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from typing import TYPE_CHECKING
 
 from virtstain.errors import OutputError
 from virtstain.files import StrPath, protect, refuse_existing, write_whole, writing
 from virtstain.reports import tables
+from virtstain.reports.pages import render_page
 from virtstain.tables import write_table
 
 if TYPE_CHECKING:
@@ -43,7 +41,7 @@ def save_report(evaluation: "Evaluation", out: StrPath, overwrite: bool = False)
             save_transform(folder / TRANSFORMS / f"{number}-{name}.json", slide.transform)
     header = list({key: None for row in rows for key in row})
     write_table(folder / FIELDS, header, ([row.get(key, "") for key in header] for row in rows))
-    write_whole(folder / PAGE, page.encode(errors="replace"))
+    write_whole(folder / PAGE, page)
     write_whole(folder / SUMMARY, json.dumps(evaluation.summary, indent=1).encode())
     return folder / PAGE
 
@@ -72,7 +70,7 @@ def _row(score: "FieldScore") -> dict[str, object]:
     }
 
 
-def _page(evaluation: "Evaluation") -> str:
+def _page(evaluation: "Evaluation") -> bytes:
     from virtstain.pictures import charts
 
     summary, fields = evaluation.summary, evaluation.fields
@@ -89,14 +87,5 @@ def _page(evaluation: "Evaluation") -> str:
             if slide.thumbnail and slide.bounds and (own := [f for f in slide.fields if f.model == model]):
                 boxes, scores = [f.box for f in own], [f.cwssim for f in own]
                 maps[slide.name][model] = charts.draw_score_map(slide.thumbnail, slide.bounds, boxes, scores)
-    pages = Environment(
-        loader=PackageLoader(__package__, "templates"), autoescape=True, undefined=StrictUndefined
-    )
-    pages.filters["inline"] = _inline
-    context: dict[str, Any] = {"distributions": distributions, "maps": maps, "tables": tables}
-    return pages.get_template("evaluation.html").render(evaluation=evaluation, summary=summary, **context)
-
-
-def _inline(picture: bytes) -> str:
-    kind = "png" if picture[1:4] == b"PNG" else "jpeg"
-    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
+    context = {"distributions": distributions, "maps": maps, "tables": tables}
+    return render_page("evaluation.html", evaluation=evaluation, summary=summary, **context)

@@ -15,8 +15,12 @@ def is_collection(path: Path) -> bool:
     return path.is_dir() and not is_zarr(path)
 
 
+def is_our_picture(path: Path) -> bool:
+    return path.name.endswith(_OUR_PICTURES)
+
+
 def is_slide_name(path: Path) -> bool:
-    return has_image_suffix(path) and not path.name.startswith(".") and not path.name.endswith(_OUR_PICTURES)
+    return has_image_suffix(path) and not path.name.startswith(".") and not is_our_picture(path)
 
 
 def slides_under(folder: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,20 +34,48 @@ def load_geojson(path: Path) -> Any:
         raise SlideError(f"{path} is not valid JSON ({error}). Export it again as GeoJSON.") from error
 
 
-def read_polygons(path: Path) -> list[Polygon]:
-    """Every polygon in the file. Points and lines have no area and are passed over."""
+@dataclass(frozen=True)
+class Region:
+    name: str
+    kind: str
+    """QuPath's classification."""
+    polygons: list[Polygon]
+
+
+def read_regions(path: Path) -> list[Region]:
+    """Every feature that has an area. Points and lines are passed over."""
+    regions: list[Region] = []
     try:
-        polygons = [[_ring(ring) for ring in rings] for rings in _polygons(load_geojson(path)) if rings]
+        for feature in _features(load_geojson(path)):
+            if polygons := [[_ring(ring) for ring in rings] for rings in _polygons(feature) if rings]:
+                properties = feature.get("properties") or {}
+                kind = properties.get("classification") or ""
+                kind = (
+                    kind.get("name") or ": ".join(kind.get("names", ())) if isinstance(kind, dict) else kind
+                )
+                regions.append(Region(str(properties.get("name") or len(regions) + 1), str(kind), polygons))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise SlideError(f"{path} is not valid GeoJSON ({error}). Export it again from QuPath.") from error
-    if not polygons:
+    if not regions:
         raise SlideError(f"{path} holds no polygon. Draw an area, and export it as GeoJSON.")
-    return polygons
+    return regions
+
+
+def read_polygons(path: Path) -> list[Polygon]:
+    return [polygon for region in read_regions(path) for polygon in region.polygons]
 
 
 def bounding_box(polygons: list[Polygon]) -> Box:
     points = np.concatenate([polygon[0] for polygon in polygons])
     return Box.from_edges(*map(int, np.floor(points.min(0))), *map(int, np.ceil(points.max(0))))
+
+
+def _features(node: Any) -> Iterator[Any]:
+    if isinstance(node, list):
+        for child in node:
+            yield from _features(child)
+    elif node is not None:
+        yield from _features(node["features"]) if "features" in node else [node]
 
 
 def _polygons(node: Any) -> Iterator[Any]:
@@ -60,7 +89,7 @@ def _polygons(node: Any) -> Iterator[Any]:
     elif node.get("type") == "MultiPolygon":
         yield from node["coordinates"]
     else:
-        yield from _polygons([node.get(key) for key in ("features", "geometry", "geometries")])
+        yield from _polygons([node.get(key) for key in ("geometry", "geometries")])
 
 
 def _ring(coordinates: Any) -> NDArray[np.float64]:

@@ -25,13 +25,17 @@ MAX_ENLARGEMENT = 8
 THUMBNAIL_SIDE = 1024
 
 
-def open_slide(path: StrPath, mpp: float | None = None) -> Slide:
-    """Open a slide or image. `mpp`, in microns per level-0 pixel, overrides what the file records."""
+def check_mpp(mpp: float | None, option: str) -> None:
     if mpp is not None and not GIVEN_MPP[0] <= mpp <= GIVEN_MPP[1]:
         raise UsageError(
-            f"--slide-mpp {mpp:g} is outside {GIVEN_MPP[0]:g} to {GIVEN_MPP[1]:g}. "
+            f"{option} {mpp:g} is outside {GIVEN_MPP[0]:g} to {GIVEN_MPP[1]:g}. "
             "Give microns per pixel (0.25 for most 40x scans)."
         )
+
+
+def open_slide(path: StrPath, mpp: float | None = None) -> Slide:
+    """Open a slide or image. `mpp`, in microns per level-0 pixel, overrides what the file records."""
+    check_mpp(mpp, "--slide-mpp")
     slide = Slide(open_reader(Path(path)), mpp)
     if max(slide.bounds.shape) > MAX_SIDE or not 0 < slide.bounds.area <= MAX_AREA:
         slide.close()

@@ -6,11 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from virtstain.errors import ModelError, OutputError, SlideError
-from virtstain.files import StrPath, protect, write_whole
+from virtstain.files import Paths, StrPath, protect, write_whole
 from virtstain.inference.arrays import ArrayStainer
 from virtstain.inference.probes import SQUARE
 from virtstain.metrics.familiarity import FOLDS, LEAST_SQUARES, fit_cloud
-from virtstain.modelstore.card import CARD_FILE, FORMAT_VERSION, WEIGHTS_FILE, Card, builtin_models, card_bytes
+from virtstain.modelstore.card import (
+    CARD_FILE,
+    FORMAT_VERSION,
+    WEIGHTS_FILE,
+    Card,
+    builtin_models,
+    card_bytes,
+)
 from virtstain.modelstore.familiarity import Familiarity
 from virtstain.modelstore.model import Model, check_destination, load_model, save_model
 from virtstain.nets.devices import choose_target
@@ -19,14 +26,12 @@ from virtstain.threads import ahead
 from virtstain.training.crops import Place, grid_fields, spread
 from virtstain.training.export import Calibrate
 from virtstain.training.listing import list_slides
-from virtstain.training.options import CalibrateOptions, OnEvent, Paths, Reporter
+from virtstain.training.options import CalibrateOptions, OnEvent, Reporter
 from virtstain.training.sections import Section, read_headers, survey, without_copies
 from virtstain.training.shelf import Shelf
 from virtstain.training.validation import CONTEXT
 
-TOO_LITTLE = (
-    f"Familiarity needs at least {LEAST_SQUARES} squares of {SQUARE} px that are mostly tissue, at the model's scale."
-)
+TOO_LITTLE = f"Familiarity needs at least {LEAST_SQUARES} squares of {SQUARE} px of tissue."
 _CPU_PIXELS, _GPU_PIXELS = 20 << 20, 160 << 20
 
 
@@ -50,7 +55,9 @@ def calibrate(
     target = choose_target(options.device, options.precision)
     scans = read_headers(list_slides(slides), options.slide_mpp, reporter)
     with Shelf() as shelf:
-        found = familiarity_of(loaded, without_copies(survey(scans, loaded.card.mpp, reporter)), shelf, target, reporter)
+        found = familiarity_of(
+            loaded, without_copies(survey(scans, loaded.card.mpp, reporter)), shelf, target, reporter
+        )
     if found is None:
         raise SlideError(f"{TOO_LITTLE} Give more slides.")
     card = loaded.card.model_copy(update={"format_version": FORMAT_VERSION, "familiarity": found})
@@ -61,7 +68,13 @@ def calibrate(
     return card
 
 
-def calibrating(sections: Sequence[Section], shelf: Shelf, target: Target, reporter: Reporter, teacher: Model | None = None) -> Calibrate:
+def calibrating(
+    sections: Sequence[Section],
+    shelf: Shelf,
+    target: Target,
+    reporter: Reporter,
+    teacher: Model | None = None,
+) -> Calibrate:
     """For a model that was just trained, and is saved either way."""
 
     def measure(model: Model) -> Familiarity | None:
@@ -73,13 +86,22 @@ def calibrating(sections: Sequence[Section], shelf: Shelf, target: Target, repor
 
 
 def familiarity_of(
-    model: Model, sections: Sequence[Section], shelf: Shelf, target: Target, reporter: Reporter, teacher: Model | None = None
+    model: Model,
+    sections: Sequence[Section],
+    shelf: Shelf,
+    target: Target,
+    reporter: Reporter,
+    teacher: Model | None = None,
 ) -> Familiarity | None:
     """From the tissue that is not held out. None if there is too little of it.
 
     A student is no better than its `teacher`, so tissue that the teacher finds unfamiliar is left out.
     """
-    known = teacher and teacher.card.familiarity and (ArrayStainer(teacher, target), teacher.card.familiarity.cloud())
+    known = (
+        teacher
+        and teacher.card.familiarity
+        and (ArrayStainer(teacher, target), teacher.card.familiarity.cloud())
+    )
     stainer, fields = ArrayStainer(model, target), []
     for size in (2 * SQUARE, SQUARE):
         fields = [field for section in sections for field in grid_fields(section, ~section.held, size)]
@@ -100,7 +122,9 @@ def familiarity_of(
             if pixels is not None:
                 features.append(stainer.features(pixels, CONTEXT, field.section.glass))
                 if known:
-                    features[-1] = features[-1][known[1].ratios(known[0].features(pixels, CONTEXT, field.section.glass)) <= 1]
+                    features[-1] = features[-1][
+                        known[1].ratios(known[0].features(pixels, CONTEXT, field.section.glass)) <= 1
+                    ]
                 folds += [fold] * len(features[-1])
             reporter.advance("Measuring the training tissue", number, len(fields))
     if len(folds) < LEAST_SQUARES or len(set(folds)) < 2:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from virtstain.errors import TrainingError, UsageError
-from virtstain.files import StrPath
+from virtstain.files import Paths, StrPath
 from virtstain.inference.arrays import ArrayStainer
 from virtstain.metrics.markers import GRAIN
 from virtstain.modelstore.card import CARD_FILE, TrainingData
@@ -24,7 +24,7 @@ from virtstain.training.folder import RunFolder, what_is_asked
 from virtstain.training.health import shown
 from virtstain.training.listing import list_slides, with_holdout
 from virtstain.training.loop import Loop
-from virtstain.training.options import DistillOptions, OnEvent, Paths, Reporter, Scores, TrainResult
+from virtstain.training.options import DistillOptions, OnEvent, Reporter, Scores, TrainResult
 from virtstain.training.pupil import Lessons, Pupil, ask_teacher
 from virtstain.training.ranks import Ranks, joined
 from virtstain.training.shelf import Shelf
@@ -32,7 +32,7 @@ from virtstain.training.validation import Fields
 
 _FIELDS = 96
 _OTHER_SLIDES = (
-    "Its familiarity check knows the slides that it was distilled on. Its teacher may never have seen such tissue."
+    "It finds the slides of its distillation familiar. Its teacher may never have seen their like."
 )
 
 

@@ -38,7 +38,9 @@ class Exporter:
         except ValidationError as error:
             raise UsageError(f"The model's card would not be valid: {problems(error)}.") from error
 
-    def write(self, folder: Path, network: Network, limits: Sequence[str], calibrate: Calibrate | None = None) -> Model:
+    def write(
+        self, folder: Path, network: Network, limits: Sequence[str], calibrate: Calibrate | None = None
+    ) -> Model:
         network = copy.deepcopy(network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         network = network.eval().requires_grad_(False)
         weights, sha256 = serialise(network)

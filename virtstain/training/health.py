@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from virtstain.errors import TrainingError
+from virtstain.inference.quality import INVERTED
 from virtstain.slides.provenance import Chromogen
 from virtstain.training.checkpoints import Check
 from virtstain.training.options import Scores
@@ -25,7 +26,7 @@ UNCHECKED = (
 
 def faults(scores: Scores) -> tuple[str, ...]:
     found = {
-        "inverted": (scores["brightness_correlation"] or 0) < -0.2,
+        "inverted": (scores["brightness_correlation"] or 0) < INVERTED,
         "collapsed": (scores["contrast_kept"] or 0) < 0.1,
         "blurred": (scores["detail_kept"] or 0) < 0.2,
         "unchanged": (scores["change"] or 0) < 4,

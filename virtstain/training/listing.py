@@ -3,17 +3,15 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from os import PathLike
 from pathlib import Path
 
 from virtstain.errors import SlideError, TableError, UsageError
+from virtstain.files import Paths, as_paths
 from virtstain.geometry import Box, whole_numbers
 from virtstain.slides.finding import is_collection, slides_under
 from virtstain.slides.writers.formats import stem_of
-from virtstain.tables import PATIENT_COLUMNS, Row, Table, name_key, read_table
-from virtstain.training.options import Paths
+from virtstain.tables import PATIENT_COLUMNS, Row, Table, is_table, name_key, read_table
 
-_TABLES = (".csv", ".tsv", ".txt")
 _SPLITS = {"train": False, "training": False} | dict.fromkeys(("val", "valid", "validation", "test"), True)
 _PLACE_IN_NAME = (r"[\W_]+[xy][=_-]?\d+.*", r"([\W_]+[a-z]?\d+)+\W*$", r"\d+$")
 """How a tile's name ends, after its slide's. The first that matches is taken."""
@@ -59,15 +57,11 @@ class Listing:
         return {entry.folder or entry.path for entry in (*self.sources, *self.targets)}
 
 
-def as_paths(given: Paths | None) -> list[Path]:
-    return [Path(path) for path in ([given] if isinstance(given, str | PathLike) else given or [])]
-
-
 def list_slides(given: Paths | None) -> list[Entry]:
     """Slides, folders of slides or tiles, and tables with the column `slide`."""
     entries = []
     for path in as_paths(given):
-        if path.suffix.lower() in _TABLES:
+        if is_table(path):
             table = read_table(path, ("slide",))
             patient = table.first_used(PATIENT_COLUMNS)
             entries += [_entry(path, row, "slide", patient) for row in table.rows]

@@ -1,6 +1,6 @@
 """What can be chosen for training, distilling and probing, and what comes back. It imports nothing heavy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -10,7 +10,6 @@ from virtstain.errors import UsageError
 from virtstain.files import StrPath
 from virtstain.geometry import Box
 
-Paths = StrPath | Sequence[StrPath]
 Scores = dict[str, float | None]
 """None where a score has no value, such as the correlation with a section that has no marker."""
 

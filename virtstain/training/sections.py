@@ -129,7 +129,9 @@ def survey(scans: Sequence[Scan], mpp: float, reporter: Reporter) -> list[Sectio
                 held[view.covering(region.clip(slide.bounds)).cells(PLOT).slices] = True
             trusted = np.zeros(shape, bool)
             glass = Section.glass if scan.is_tile else glass_level(slide.thumbnail)
-            return Section(scan, slide.require_mpp(), mpp, view.bounds, view.downsample, tissue, held, trusted, glass)
+            return Section(
+                scan, slide.require_mpp(), mpp, view.bounds, view.downsample, tissue, held, trusted, glass
+            )
 
     sections = []
     with ahead(look, scans) as results:

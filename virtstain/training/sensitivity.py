@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from virtstain.errors import UsageError
-from virtstain.files import StrPath, protect, refuse_existing, write_whole, writing
+from virtstain.files import Paths, StrPath, protect, refuse_existing, write_whole, writing
 from virtstain.modelstore.card import CARD_FILE
 from virtstain.modelstore.model import Model, load_model
 from virtstain.nets import colours
@@ -25,7 +25,7 @@ from virtstain.tables import write_table
 from virtstain.threads import ahead
 from virtstain.training.crops import Cutter, find_places
 from virtstain.training.listing import list_slides
-from virtstain.training.options import OnEvent, Paths, Reporter, SensitivityOptions
+from virtstain.training.options import OnEvent, Reporter, SensitivityOptions
 from virtstain.training.sections import read_headers, survey
 from virtstain.training.shelf import Shelf
 

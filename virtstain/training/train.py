@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from virtstain.errors import ModelError, UsageError
-from virtstain.files import StrPath
+from virtstain.files import Paths, StrPath
 from virtstain.inference.transfer import Transfer
 from virtstain.metrics.markers import Unmixer
 from virtstain.modelstore.card import CARD_FILE, REVERSE_FOLDER, TrainingData
@@ -32,7 +32,7 @@ from virtstain.training.export import Exporter, name_for
 from virtstain.training.folder import RunFolder, what_is_asked
 from virtstain.training.listing import Listing, list_both, with_holdout
 from virtstain.training.loop import Loop
-from virtstain.training.options import OnEvent, Paths, Preset, Reporter, TrainOptions, TrainResult
+from virtstain.training.options import OnEvent, Preset, Reporter, TrainOptions, TrainResult
 from virtstain.training.ranks import Ranks, joined
 from virtstain.training.recipes import PRESETS, Recipe, choose_recipe
 from virtstain.training.shelf import Shelf
@@ -238,7 +238,8 @@ class _Job:
         limits = [scored, *health.concerns(last.scores, self.chromogens), general]
         reverse = ["It was trained beside the forward model, and was not scored.", general]
         there, back = (
-            calibrating(side, self.shelf, self.ranks.target, self.reporter) for side in (self.data.sources, self.data.targets)
+            calibrating(side, self.shelf, self.ranks.target, self.reporter)
+            for side in (self.data.sources, self.data.targets)
         )
         self.exporters[1].write(self.folder.out / REVERSE_FOLDER, self.gan.averaged[1], reverse, back)
         self.exporters[0].write(self.folder.out, self.gan.averaged[0], limits, there)

@@ -45,8 +45,12 @@ def stem_of(path: Path) -> str:
     return path.name[: -len(suffix)] if suffix else path.stem.removesuffix(".ome")
 
 
+def is_writable(path: Path) -> bool:
+    return _known_suffix(path) is not None
+
+
 def has_image_suffix(path: Path) -> bool:
-    return _known_suffix(path) is not None or path.suffix.lower() in _OTHER_IMAGES.split()
+    return is_writable(path) or path.suffix.lower() in _OTHER_IMAGES.split()
 
 
 def format_of(path: Path) -> Format:

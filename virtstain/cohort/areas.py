@@ -1,0 +1,73 @@
+"""How much of a virtual slide is marker-positive, in all and in each annotated area."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from virtstain.cohort.records import Areas
+from virtstain.geometry import Box
+from virtstain.metrics.markers import GRAIN, THRESHOLD, Unmixer, tissue_in
+from virtstain.modelstore.card import Card
+from virtstain.slides.geojson import Region, bounding_box
+from virtstain.slides.slide import open_slide
+from virtstain.threads import ahead
+
+_CHUNK, _OVERLAP = 1024, 32
+_SUBPIXEL_BITS = 4
+
+
+def measure_areas(output: Path, card: Card, regions: Sequence[Region]) -> tuple[Areas, ...]:
+    """The whole slide's first. They are counted on the output's level that is `GRAIN` times smaller."""
+    unmix, glass = Unmixer(card.chromogens) if card.chromogens else None, card.glass_rgb
+    with open_slide(output) as slide:
+        assert slide.provenance is not None
+        assert slide.provenance.source is not None
+        view, origin = slide.scaled(GRAIN), slide.provenance.source
+        step = origin.downsample * view.downsample
+        shapes = [
+            [[(ring - (origin.x, origin.y)) / step for ring in polygon] for polygon in r.polygons]
+            for r in regions
+        ]
+        boxes = list(map(bounding_box, shapes))
+
+        def count(chunk: Box) -> np.ndarray:
+            """(whole and regions, tissue and chromogens), in pixels."""
+            counts, wide = (
+                np.zeros((1 + len(regions), 1 + len(card.chromogens)), int),
+                chunk.grow(_OVERLAP).clip(view.bounds),
+            )
+            pixels = view.read(wide)
+            tissue = tissue_in(np.minimum.reduce(cv2.split(pixels)), min(glass))[chunk.within(wide)]
+            if not tissue.any():
+                return counts
+            layers = tissue[..., None]
+            if unmix is not None:
+                layers = np.dstack(
+                    (tissue, layers & (unmix(pixels[chunk.within(wide)], glass[1], grain=1) > THRESHOLD))
+                )
+            counts[0] = [np.count_nonzero(layers[..., n]) for n in range(layers.shape[2])]
+            for number, (polygons, box) in enumerate(zip(shapes, boxes, strict=True), 1):
+                if (part := box.clip(chunk)).area:
+                    inside = np.zeros(part.shape, np.uint8)
+                    for polygon in polygons:
+                        rings = [
+                            (ring - (part.x + 0.5, part.y + 0.5)) * 2**_SUBPIXEL_BITS for ring in polygon
+                        ]
+                        cv2.fillPoly(
+                            inside, [r.round().astype(np.int32) for r in rings], (1,), shift=_SUBPIXEL_BITS
+                        )
+                    counts[number] = layers[part.within(chunk)][inside > 0].sum(0)
+            return counts
+
+        with ahead(count, view.bounds.split(_CHUNK)) as chunks:
+            areas = np.asarray(sum(chunks)) * (view.mpp / 1000) ** 2
+    labels = [("", ""), *((region.name, region.kind) for region in regions)]
+    markers = [chromogen.name for chromogen in card.chromogens]
+    return tuple(
+        Areas(
+            region=name, kind=kind, tissue_mm2=tissue, positive_mm2=dict(zip(markers, positive, strict=True))
+        )
+        for (name, kind), (tissue, *positive) in zip(labels, areas.tolist(), strict=True)
+    )

@@ -1,0 +1,107 @@
+"""Slides on Dask distributed: one task a slide, and one worker a GPU."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from virtstain import __version__
+from virtstain.cohort.members import Member
+from virtstain.cohort.records import SlideRecord
+from virtstain.cohort.station import IN_HAND, Order, Station, failure
+from virtstain.errors import DeviceError, ModelError, OutputError
+from virtstain.modelstore.card import builtin_models
+from virtstain.modelstore.model import Model, load_model
+
+try:
+    import distributed
+except ImportError as error:
+    raise DeviceError(
+        "Several devices, or --scheduler, need Dask: pip install 'virtstain[cluster]'"
+    ) from error
+
+_LOOPBACK = "127.0.0.1"
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Brief:
+    """What a worker needs to set up its station."""
+
+    order: Order
+    model: str
+    weights_sha256: str
+    devices: tuple[str, ...]
+    """By the worker's number. Empty if the workers are not ours."""
+    version: str = __version__
+
+
+@contextmanager
+def on_cluster(
+    members: Sequence[Member], model: Model, order: Order, devices: Sequence[str], scheduler: str | None
+) -> Iterator[Iterator[SlideRecord]]:
+    """Records as slides finish: on the workers of `scheduler`, or on new ones for `devices`."""
+    # A worker has its own copy of the built-in models, perhaps elsewhere.
+    name = model.folder.name if model.folder in builtin_models().values() else str(model.folder.resolve())
+    brief = _Brief(order, name, model.card.weights_sha256, () if scheduler else tuple(devices))
+    with ExitStack() as stack:
+        try:
+            where = scheduler or stack.enter_context(local_cluster(len(devices)))
+            client = stack.enter_context(distributed.Client(where, set_as_default=False))
+        except (OSError, ValueError) as error:
+            what = f"--scheduler {scheduler} cannot be reached" if scheduler else "Dask cannot start"
+            raise DeviceError(f"{what}: {error}. Check the address, and that it runs.") from error
+        futures = dict(zip(client.map(_stain, members, brief=brief, pure=False), members, strict=True))
+
+        def records() -> Iterator[SlideRecord]:
+            for future in distributed.as_completed(futures, loop=client.loop):
+                try:
+                    yield future.result()
+                except distributed.KilledWorker:
+                    cause = DeviceError("Every worker that took this slide died. Stain it alone, to see why.")
+                    yield failure(futures[future], cause)
+                except distributed.CancelledError as error:
+                    raise DeviceError(
+                        f"The scheduler was lost ({error}). Run the same command to go on."
+                    ) from error
+
+        yield records()
+
+
+def local_cluster(workers: int) -> distributed.LocalCluster:
+    """On loopback alone, and with keys of its own: other users of the machine can reach loopback too."""
+    return distributed.LocalCluster(
+        n_workers=workers,
+        threads_per_worker=IN_HAND - 1,
+        host=_LOOPBACK,
+        security=True,
+        dashboard_address=f"{_LOOPBACK}:0",
+        worker_dashboard_address=f"{_LOOPBACK}:0",
+        scheduler_kwargs={"dashboard": False},
+        memory_limit=0,
+        silence_logs=logging.ERROR,
+    )
+
+
+def _stain(member: Member, brief: _Brief) -> SlideRecord:
+    with _loading:
+        station = _station(brief)
+    return station.process(member)
+
+
+@lru_cache(1)
+def _station(brief: _Brief) -> Station:
+    """What goes wrong here is no slide's fault, and ends the run."""
+    worker, order = distributed.get_worker(), brief.order
+    if brief.version != __version__:
+        raise DeviceError(f"The worker {worker.name} has virtstain {__version__}, not {brief.version}.")
+    if not order.out.is_dir():
+        raise OutputError(f"The worker {worker.name} cannot see {order.out}. Use a shared file system.")
+    model = load_model(brief.model)
+    if model.card.weights_sha256 != brief.weights_sha256:
+        raise ModelError(f"The worker {worker.name} has other weights for {brief.model}.")
+    if brief.devices:
+        order = replace(order, options=replace(order.options, device=brief.devices[int(worker.name)]))
+    return Station(model, order)

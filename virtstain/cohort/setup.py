@@ -1,0 +1,58 @@
+"""Everything about a cohort that can be checked before any work."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from virtstain.cohort.members import Member, find_members, with_companions
+from virtstain.cohort.options import CohortOptions
+from virtstain.cohort.station import Order
+from virtstain.errors import UsageError
+from virtstain.files import Paths, StrPath, as_paths
+from virtstain.geometry import Box
+from virtstain.inference.options import InferOptions
+from virtstain.modelstore.model import Model, load_model
+from virtstain.nets.devices import device_names
+from virtstain.slides.slide import check_mpp
+from virtstain.slides.writers.formats import Format, compression_for, has_image_suffix
+
+
+@dataclass(frozen=True)
+class Setup:
+    everyone: list[Member]
+    members: list[Member]
+    """This shard's."""
+    model: Model
+    order: Order
+    devices: list[str]
+    """Empty if the workers of a scheduler choose."""
+    warnings: list[str]
+
+
+def set_up(
+    slides: Paths, out: StrPath, options: InferOptions, cohort: CohortOptions, model: Model | StrPath | None
+) -> Setup:
+    folder = Path(out).absolute()
+    if has_image_suffix(folder) or folder.is_file():
+        raise UsageError(
+            f"--out {out} is a file's name, but a cohort needs a folder. --format picks the format."
+        )
+    compression_for(Format(options.format or Format.OME_TIFF), options.compression)
+    check_mpp(options.slide_mpp, "--slide-mpp")
+    check_mpp(cohort.fallback_mpp, "--fallback-mpp")
+    members, warnings = find_members(as_paths(slides), folder)
+    if options.region is not None and len(members) > 1:
+        raise UsageError("--region is for one slide. For several, give --mask a folder of GeoJSON files.")
+    mask = None if isinstance(options.mask, bool) else options.mask
+    for field, given in (("mask", mask), ("annotations", cohort.annotations)):
+        members, more = with_companions(members, field, Path(given).absolute() if given else None)
+        warnings += more
+    if cohort.scheduler and ("," in (options.device or "") or (options.device or "").lower() == "all"):
+        raise UsageError("With --scheduler, each worker has one device. Leave --device out.")
+    devices = [] if cohort.scheduler else device_names(options.device)
+    region = options.region if isinstance(options.region, Box | None) else Path(options.region).absolute()
+    device = devices[0] if devices else options.device
+    order = Order(
+        folder, replace(options, mask=bool(options.mask), region=region, device=device), cohort.fallback_mpp
+    )
+    loaded = model if isinstance(model, Model) else load_model(model)
+    return Setup(members, [m for m in members if cohort.is_in_shard(m.key)], loaded, order, devices, warnings)
