@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from virtstain.training.options import TrainResult as TrainResult
     from virtstain.training.sensitivity import sensitivity as sensitivity
     from virtstain.training.train import train as train
+    from virtstain.viewer.options import ViewOptions as ViewOptions
+    from virtstain.viewer.run import view as view
 
 _HOMES = {
     "VirtstainError": "errors",
@@ -62,6 +64,8 @@ _HOMES = {
     "DistillOptions": "training.options",
     "SensitivityOptions": "training.options",
     "TrainResult": "training.options",
+    "view": "viewer.run",
+    "ViewOptions": "viewer.options",
 }
 __all__ = list(_HOMES)
 

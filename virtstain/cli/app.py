@@ -5,7 +5,19 @@ from typing import Annotated
 import typer
 
 from virtstain import __version__
-from virtstain.cli import distill, evaluate, infer, info, mask, models, register, sample, sensitivity, train
+from virtstain.cli import (
+    distill,
+    evaluate,
+    infer,
+    info,
+    mask,
+    models,
+    register,
+    sample,
+    sensitivity,
+    train,
+    view,
+)
 
 app = typer.Typer(
     help="Seamless whole-slide virtual staining. For research only: every output is synthetic.",
@@ -21,6 +33,7 @@ app.command()(register.register)
 app.command()(train.train)
 app.command()(distill.distill)
 app.command()(sensitivity.sensitivity)
+app.command()(view.view)
 app.command()(info.info)
 app.command()(mask.mask)
 app.command()(sample.sample)

@@ -1,0 +1,65 @@
+"""`virtstain view`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import virtstain
+from virtstain.cli.shell import Json, OwnMpp, SlideMpp, Verbose, print_json, reporting, say
+
+
+def view(
+    slides: Annotated[
+        list[Path] | None,
+        Argument(metavar="SLIDE...", help="In any order: virtstain's own records tell their roles."),
+    ] = None,
+    source: Annotated[Path | None, Option(help="The slide that was stained.")] = None,
+    virtual: Annotated[
+        list[Path] | None, Option(help="A virtual slide, also another program's. Can be repeated.")
+    ] = None,
+    real: Annotated[list[Path] | None, Option(help="A real section. Can be repeated.")] = None,
+    transform: Annotated[
+        list[Path] | None, Option(help="From register, either way round. One for each real section.")
+    ] = None,
+    slide_mpp: SlideMpp = None,
+    source_mpp: OwnMpp = None,
+    virtual_mpp: OwnMpp = None,
+    real_mpp: OwnMpp = None,
+    port: Annotated[int, Option(metavar="N", help="On 127.0.0.1.", show_default="a free one")] = 0,
+    no_browser: Annotated[bool, Option("--no-browser", help="Only print the address.")] = False,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Compare source, virtual and real slides in a browser, until Ctrl-C."""
+    with reporting(verbose, "The viewer has stopped."):
+        options = virtstain.ViewOptions(
+            source=source,
+            virtual=virtual or (),
+            real=real or (),
+            transform=transform or (),
+            slide_mpp=slide_mpp,
+            source_mpp=source_mpp,
+            virtual_mpp=virtual_mpp,
+            real_mpp=real_mpp,
+            port=port,
+            browser=not no_browser,
+        )
+        with virtstain.view(slides or (), options, warn=_warn) as viewer:
+            for slide in viewer.slides:
+                say(f"{slide.role.capitalize()}: {slide.name}")
+                for warning in slide.warnings:
+                    _warn(warning)
+            say("Open this address, and keep it to yourself. Ctrl-C stops the viewer.", "green")
+            if json:
+                print_json({"url": viewer.url, "port": viewer.port, "slides": [*map(asdict, viewer.slides)]})
+            else:
+                print(viewer.url)
+            sys.stdout.flush()
+            viewer.wait()
+
+
+def _warn(text: str) -> None:
+    say(f"Warning: {text}", "yellow")

@@ -1,0 +1,1 @@
+"""A browser viewer for source, virtual and real slides, served on loopback."""

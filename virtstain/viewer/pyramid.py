@@ -1,0 +1,98 @@
+"""A slide with every power-of-two level, whatever its file stores, and hatched where it cannot be decoded."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from functools import lru_cache
+
+import cv2
+import numpy as np
+
+from virtstain.errors import SlideError
+from virtstain.geometry import Box
+from virtstain.registration.resample import resample
+from virtstain.registration.warp import Scaling
+from virtstain.slides.readers.base import Level, Pixels, Reader
+from virtstain.slides.readers.plain import PlainReader
+from virtstain.slides.slide import Slide
+from virtstain.slides.view import View, in_pieces
+
+TILE = 512
+
+_MOST_FACTOR = 2
+"""A block is read from a stored level up to this much finer, after the decoder's own shrinking. Otherwise it
+is made from the four below it, so a slide without a pyramid is decoded once and not once for each level."""
+_KEPT_SIDE = 4096
+"""Levels up to this size are the dearest to make, and stay: 85 blocks at most."""
+_RECENT_BLOCKS = 48
+_LEAST_DAMAGE = 128
+"""Stored pixels; an unreadable place is narrowed down to squares of this side."""
+
+
+def halvings(bounds: Box) -> list[Box]:
+    """`bounds`, halved and rounded up until one tile holds it."""
+    levels = [bounds]
+    while max(levels[-1].shape) > TILE:
+        levels.append(levels[-1].cells(2))
+    return levels
+
+
+class FullPyramid(Reader):
+    """Holds at most 133 blocks of 0.8 MB. `warn` is told of the first unreadable place."""
+
+    def __init__(self, slide: Slide, warn: Callable[[str], None]) -> None:
+        super().__init__(slide.path)
+        self._slide, self._warn, self._closed = slide, warn, False
+        self._bounds = halvings(slide.bounds)
+        self.levels = [Level(box.width, box.height, 2**index) for index, box in enumerate(self._bounds)]
+        self.is_damaged = False
+        self._kept = lru_cache(None)(self._make)
+        self._recent = lru_cache(_RECENT_BLOCKS)(self._make)
+        self._lock_of = lru_cache(1024)(lambda *_: threading.Lock())
+        if isinstance((whole := slide.overview(1)).reader, PlainReader):
+            whole.read(Box(0, 0, 1, 1))  # it decodes in one piece or not at all, so fail now
+
+    def read(self, level: int, box: Box, shrink: int = 1) -> Pixels:
+        pixels = np.empty((*box.shape, 3), np.uint8)
+        cached = self._kept if max(self._bounds[level].shape) <= _KEPT_SIDE else self._recent
+        for square in box.align(TILE).split(TILE):
+            block, part = square.clip(self._bounds[level]), square.clip(box)
+            with self._lock_of(level, block):  # threads that want one block make it once
+                pixels[part.within(box)] = cached(level, block)[part.within(block)]
+        return pixels
+
+    def close(self) -> None:
+        """Stop the work in progress. The slide stays open."""
+        self._closed = True
+        self._kept.cache_clear()
+        self._recent.cache_clear()
+
+    def _make(self, level: int, block: Box) -> Pixels:
+        if self._closed:
+            raise CancelledError
+        stored = self._slide.overview(2**level)
+        if stored.factor <= _MOST_FACTOR * self._slide.levels[stored.level].max_shrink:
+            return self._salvage(stored, 2**level, block)
+        finer = View.rough(self, 2 ** (level - 1), None).read(block.scale(2), "edge")
+        return np.asarray(cv2.resize(finer, (block.width, block.height), interpolation=cv2.INTER_AREA))
+
+    def _salvage(self, stored: View, downsample: int, box: Box) -> Pixels:
+        try:
+            if stored.downsample == downsample:
+                return stored.read(box, "edge")
+            return resample(stored, Scaling(scale=downsample), box)
+        except SlideError as error:
+            if not self.is_damaged:
+                self.is_damaged = True
+                self._warn(str(error))
+        side = max(box.shape)
+        if side * stored.factor <= _LEAST_DAMAGE:
+            return _hatched(box)
+        half = 2 ** ((side - 1).bit_length() - 1)
+        return in_pieces(box, half, lambda piece: self._salvage(stored, downsample, piece))
+
+
+def _hatched(box: Box) -> Pixels:
+    """Grey stripes, which pass for neither tissue nor glass."""
+    stripes = (np.indices(box.shape).sum(0) + box.x + box.y) // 8 % 2
+    return np.array(((70, 70, 70), (150, 150, 150)), np.uint8)[stripes]
