@@ -89,6 +89,4 @@ class Site:
 
 def _require(given: str, secret: str | None) -> None:
     if secret is None or not secrets.compare_digest(given.encode(errors="replace"), secret.encode()):
-        raise HTTPException(
-            403, "This address is wrong or used up. Open the one that virtstain view printed."
-        )
+        raise HTTPException(403, "This address is wrong or used up. Open the one virtstain view printed.")

@@ -19,9 +19,6 @@ from virtstain.slides.view import View, in_pieces
 
 TILE = 512
 
-_MOST_FACTOR = 2
-"""A block is read from a stored level up to this much finer, after the decoder's own shrinking. Otherwise it
-is made from the four below it, so a slide without a pyramid is decoded once and not once for each level."""
 _KEPT_SIDE = 4096
 """Levels up to this size are the dearest to make, and stay: 85 blocks at most."""
 _RECENT_BLOCKS = 48
@@ -54,7 +51,7 @@ class FullPyramid(Reader):
 
     def read(self, level: int, box: Box, shrink: int = 1) -> Pixels:
         pixels = np.empty((*box.shape, 3), np.uint8)
-        cached = self._kept if max(self._bounds[level].shape) <= _KEPT_SIDE else self._recent
+        cached = self._kept if self._is_kept(level) else self._recent
         for square in box.align(TILE).split(TILE):
             block, part = square.clip(self._bounds[level]), square.clip(box)
             with self._lock_of(level, block):  # threads that want one block make it once
@@ -67,11 +64,16 @@ class FullPyramid(Reader):
         self._kept.cache_clear()
         self._recent.cache_clear()
 
+    def _is_kept(self, level: int) -> bool:
+        return max(self._bounds[level].shape) <= _KEPT_SIDE
+
     def _make(self, level: int, block: Box) -> Pixels:
         if self._closed:
             raise CancelledError
         stored = self._slide.overview(2**level)
-        if stored.factor <= _MOST_FACTOR * self._slide.levels[stored.level].max_shrink:
+        excess = stored.factor / self._slide.levels[stored.level].max_shrink
+        # Otherwise from the level below, so that a slide without a pyramid is decoded once, not once a level.
+        if excess <= 1 or (excess == 2 and not self._is_kept(level - 1)):
             return self._salvage(stored, 2**level, block)
         finer = View.rough(self, 2 ** (level - 1), None).read(block.scale(2), "edge")
         return np.asarray(cv2.resize(finer, (block.width, block.height), interpolation=cv2.INTER_AREA))

@@ -3,6 +3,7 @@
 
 const { Point, Rect } = OpenSeadragon;
 const LONGEST_BAR = 140;
+const LEAST_RULED_SQUARE = 8;
 const ROTATE_AND_FLIP = ["r", "f"];
 
 export class Pane {
@@ -120,5 +121,10 @@ export class Pane {
     context.clip();
     context.imageSmoothingEnabled = false;
     context.drawImage(this.map, 0, 0, this.map.width * map.cell, this.map.height * map.cell);
+    if (map.cell * scale * zoom < LEAST_RULED_SQUARE) return;
+    // Gaps between the squares keep an even tint from passing for stain.
+    const gap = 2 / (zoom * scale);
+    for (let left = map.cell; left < width; left += map.cell) context.clearRect(left - gap / 2, 0, gap, height);
+    for (let top = map.cell; top < height; top += map.cell) context.clearRect(0, top - gap / 2, width, gap);
   }
 }

@@ -43,17 +43,14 @@ function zoomBy(factor) {
   leader.viewer.viewport.zoomBy(factor).applyConstraints();
 }
 
-// On the first virtual slide, which may be a small region. Unaligned slides get the same magnification.
+// On the first virtual slide, which may be a small region. With unaligned slides, whose matching place is
+// unknown, on the whole of each, at one magnification.
 function startViews() {
-  const { zoom } = shownPanes()[0].fitting(opening(groups[0]));
-  for (const group of groups) {
-    group.view = shownPanes()[0].fitting(opening(group));
-    if (group.mpp && groups[0].mpp) group.view.zoom = (zoom * group.mpp) / groups[0].mpp;
-  }
-}
-
-function opening({ members }) {
-  return (members.find((pane) => pane.slide.role === "virtual") ?? members[0]).bounds;
+  const virtual = groups.length === 1 && panes.find((pane) => pane.slide.role === "virtual");
+  for (const group of groups) group.view = shownPanes()[0].fitting(virtual ? virtual.bounds : group.extent);
+  const measured = groups.filter((group) => group.mpp);
+  const perMicron = Math.min(...measured.map((group) => group.view.zoom / group.mpp));
+  for (const group of measured) group.view.zoom = perMicron * group.mpp;
 }
 
 function resize() {
