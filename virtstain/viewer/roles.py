@@ -96,13 +96,17 @@ def _with_roles(members: list[Member]) -> list[Member]:
                 "Give it as --virtual."
             )
     members = [replace(m, role="virtual") if m.role == "slide" and m.model else m for m in members]
-    if all(member.role in ("slide", "real") for member in members):
+    if all(member.role == "slide" for member in members):
         return members
     records = [member.slide.provenance for member in members if member.role == "virtual"]
     sources = {r.source.fingerprint for r in records if r and r.source and r.kind == "virtual-stain"}
     unknown = [member for member in members if member.role == "slide"]
-    # Another program's stain does not name its source, so the order has to.
-    if None in records and not sources and all(member.role != "source" for member in members):
+    # Without a stain, or with another program's, no record names the source, so the order has to.
+    if (
+        (None in records or not records)
+        and not sources
+        and all(member.role != "source" for member in members)
+    ):
         sources = {member.slide.fingerprint for member in unknown[:1]}
     return [
         replace(m, role="source" if m.slide.fingerprint in sources else "real") if m in unknown else m

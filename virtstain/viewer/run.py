@@ -6,7 +6,7 @@ import threading
 import warnings
 import webbrowser
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from virtstain.files import StrPath
@@ -16,7 +16,7 @@ from virtstain.viewer.layout import lay_out
 from virtstain.viewer.options import ViewOptions
 from virtstain.viewer.page import Shown, describe, render_page
 from virtstain.viewer.roles import listed, open_members
-from virtstain.viewer.server import HOST, listen, serving
+from virtstain.viewer.server import HOST, Server, listen
 from virtstain.viewer.tiles import Tiles
 
 
@@ -28,13 +28,12 @@ class Viewer:
     """Whoever has it, on this machine, can see the slides."""
     port: int
     slides: list[Shown]
-    _thread: threading.Thread = field(repr=False)
+    _server: Server = field(repr=False)
     _resources: ExitStack = field(repr=False)
 
     def wait(self) -> None:
         """Block until Ctrl-C, or until another thread closes the viewer."""
-        while self._thread.is_alive():
-            self._thread.join(0.5)  # on Windows, Ctrl-C does not end a wait without a limit
+        self._server.wait()
 
     def close(self) -> None:
         self._resources.close()
@@ -65,14 +64,14 @@ def view(
         panes, shown = [pane for group in groups for pane in group.panes], describe(groups)
         tiles = [Tiles(pane, warn) for pane in panes]
         site = Site(render_page(panes, shown), tiles)
-        thread = resources.enter_context(serving(site.app, listener))
+        server = resources.enter_context(closing(Server(site.app, listener)))
         for each in tiles:  # closed before the server, which would wait for their work
             resources.callback(each.pyramid.close)
         root = f"http://{HOST}:{port}/"
         if options.browser and _has_screen():
             # Some browsers' commands return only when their window is closed.
             threading.Thread(target=webbrowser.open, args=(root + site.issue_ticket(),), daemon=True).start()
-        return Viewer(f"{root}{site.token}/", port, shown, thread, resources.pop_all())
+        return Viewer(f"{root}{site.token}/", port, shown, server, resources.pop_all())
 
 
 def _has_screen() -> bool:

@@ -3,8 +3,7 @@
 import os
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -27,11 +26,11 @@ def listen(port: int) -> socket.socket:
     return listener
 
 
-@contextmanager
-def serving(app: ASGIApp, listener: socket.socket) -> Iterator[threading.Thread]:
-    """Leaving waits for the requests in progress. Logging is left alone, and no address is logged."""
-    server = uvicorn.Server(
-        uvicorn.Config(
+class Server:
+    """Starts at once. It leaves the program's logging and signals alone, and logs no address."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+        config = uvicorn.Config(
             app,
             log_config=None,
             access_log=False,
@@ -41,11 +40,16 @@ def serving(app: ASGIApp, listener: socket.socket) -> Iterator[threading.Thread]
             server_header=False,
             timeout_graceful_shutdown=10,
         )
-    )
-    thread = threading.Thread(target=server.run, args=([listener],), name="virtstain-viewer", daemon=True)
-    thread.start()
-    try:
-        yield thread
-    finally:
-        server.should_exit = True
-        thread.join()
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        while self._thread.is_alive():
+            # Not `join`: one that Ctrl-C interrupts can mark the thread as ended while it runs.
+            time.sleep(0.05)
+
+    def close(self) -> None:
+        """Waits for the requests in progress."""
+        self._server.should_exit = True
+        self._thread.join()

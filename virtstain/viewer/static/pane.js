@@ -34,27 +34,28 @@ export class Pane {
     this.viewer.addHandler("canvas-key", (event) => {
       event.preventDefaultAction ||= ROTATE_AND_FLIP.includes(event.originalEvent.key.toLowerCase());
     });
-    this.viewer.addHandler("viewport-change", () => this.annotate());
   }
 
   part(selector) {
     return this.section.querySelector(selector);
   }
 
+  // Nothing shows until `measure`.
   // `extent` is all that the group covers. An unseen image of that size lets the user move over all of it.
   async open(tileSize, extent) {
     const { width, height, levels, map } = this.slide;
-    const add = (bounds, tileSource, opacity) =>
+    const add = (bounds, tileSource) =>
       new Promise((success, error) => {
         const place = { x: bounds.x, y: bounds.y, width: bounds.width };
-        this.viewer.addTiledImage({ ...place, tileSource, opacity, success, error });
+        this.viewer.addTiledImage({ ...place, tileSource, opacity: 0, success, error });
       });
     // OpenSeadragon counts levels from the smallest, and the server from the largest.
     const getTileUrl = (level, column, row) => `tiles/${this.index}/${levels - 1 - level}/${column}/${row}.jpg`;
     const pyramid = { tileSize, minLevel: 0, maxLevel: levels - 1, getTileUrl };
-    this.image = (await add(this.bounds, { ...pyramid, width, height }, 1)).item;
-    this.image.addHandler("fully-loaded-change", (event) => (this.part(".loading").hidden = event.fullyLoaded));
-    await add(extent, { ...pyramid, width: extent.width, height: extent.height }, 0);
+    this.image = (await add(this.bounds, { ...pyramid, width, height })).item;
+    this.image.addHandler("fully-loaded-change", () => this.annotate());
+    this.viewer.addHandler("viewport-change", () => this.annotate());
+    await add(extent, { ...pyramid, width: extent.width, height: extent.height });
     if (map) {
       const picture = Object.assign(new Image(), { src: map.picture });
       await picture.decode();
@@ -97,6 +98,9 @@ export class Pane {
   }
 
   annotate() {
+    const inView = this.bounds.intersection(this.viewer.viewport.getBounds(true)) !== null;
+    this.part(".outside").hidden = inView;
+    this.part(".loading").hidden = !inView || this.image.getFullyLoaded();
     if (this.mpp) this.drawScaleBar(this.mpp / this.view.zoom);
     if (this.map) this.drawMap(this.view);
   }
