@@ -1,4 +1,4 @@
-"""Pages in headless Chromium. `from tests.browser import chromium, tab` gives a test module the fixtures."""
+"""Pages in headless Chromium. A conftest.py that imports `chromium` and `tab` offers them as fixtures."""
 
 import io
 import os
@@ -37,10 +37,9 @@ class Tab:
         self.page.goto(self.address)
         return self.page
 
-    def pixels(self, locator):
-        """What the user sees of an element, as RGB."""
-        shot = self.page.screenshot(clip=locator.bounding_box())
-        return np.asarray(Image.open(io.BytesIO(shot)).convert("RGB"))
+    def pixels(self):
+        """What the user sees, as RGB."""
+        return np.asarray(Image.open(io.BytesIO(self.page.screenshot())).convert("RGB"))
 
     def _check(self, request):
         if not request.url.startswith((self.address, "data:")):

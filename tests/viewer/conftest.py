@@ -1,0 +1,1 @@
+from tests.browser import chromium, tab  # noqa: F401
