@@ -14,15 +14,19 @@ from virtstain.cli.shell import Json, OwnMpp, SlideMpp, Verbose, print_json, rep
 def view(
     slides: Annotated[
         list[Path] | None,
-        Argument(metavar="SLIDE...", help="In any order: virtstain's own records tell their roles."),
+        Argument(metavar="SLIDE", help="In any order: virtstain's own records tell their roles."),
     ] = None,
-    source: Annotated[Path | None, Option(help="The slide that was stained.")] = None,
+    source: Annotated[Path | None, Option(metavar="SLIDE", help="The slide that was stained.")] = None,
     virtual: Annotated[
-        list[Path] | None, Option(help="A virtual slide, also another program's. Can be repeated.")
+        list[Path] | None,
+        Option(metavar="SLIDE", help="A virtual slide, also another program's. Can be repeated."),
     ] = None,
-    real: Annotated[list[Path] | None, Option(help="A real section. Can be repeated.")] = None,
+    real: Annotated[
+        list[Path] | None, Option(metavar="SLIDE", help="A real section. Can be repeated.")
+    ] = None,
     transform: Annotated[
-        list[Path] | None, Option(help="From register, either way round. One for each real section.")
+        list[Path] | None,
+        Option(metavar="FILE", help="From register, either way round. One for each real section."),
     ] = None,
     slide_mpp: SlideMpp = None,
     source_mpp: OwnMpp = None,
