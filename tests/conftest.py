@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import virtstain
+from tests.browser import chromium, tab  # noqa: F401
 from tests.helpers import random_generator, save_generator, tissue, write_tiff
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

@@ -58,9 +58,11 @@ def infer_cohort(
         if state.stage == "stain":
             tell(CohortProgress(member.name, state.done, state.total, len(finished), len(setup.members)))
 
+    # With one device, the station is made first: a wrong option then leaves nothing behind.
+    station = Station(setup.model, setup.order) if len(setup.devices) == 1 else None
     claim_folder(folder, as_paths(slides), options.overwrite)
     try:
-        with _processing(setup, cohort.scheduler, advance) as results:
+        with _processing(setup, station, cohort.scheduler, advance) as results:
             for record in results:
                 finished[record.name] = record
                 _keep(records, record)
@@ -87,15 +89,14 @@ def infer_cohort(
 
 @contextmanager
 def _processing(
-    setup: Setup, scheduler: str | None, advance: Callable[[Member, Progress], None]
+    setup: Setup, station: Station | None, scheduler: str | None, advance: Callable[[Member, Progress], None]
 ) -> Iterator[Iterator[SlideRecord]]:
-    if setup.members and len(setup.devices) != 1:
+    if station is None:
         from virtstain.cohort.cluster import on_cluster
 
         with on_cluster(setup.members, setup.model, setup.order, setup.devices, scheduler) as results:
             yield results
         return
-    station = Station(setup.model, setup.order)
     with ahead(partial(station.process, progress=advance), setup.members, IN_HAND) as results:
         try:
             yield results

@@ -14,11 +14,12 @@ from torch import Tensor
 from virtstain.errors import SlideError, UsageError
 from virtstain.evaluation.cases import CONTROL
 from virtstain.evaluation.options import EvalOptions
-from virtstain.evaluation.stack import ASSUMED_MPP, Stack
+from virtstain.evaluation.stack import Stack
 from virtstain.geometry import Box
 from virtstain.metrics import cwssim, markers, texture
 from virtstain.metrics.markers import DARKER_THAN_GLASS, GAP, GRAIN, STAINED, Agreement, Unmixer, pooled
 from virtstain.metrics.tally import Correlation, Ratio
+from virtstain.registration.frames import ASSUMED_MPP
 from virtstain.slides.provenance import Chromogen, parse_chromogen
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.slide import Slide

@@ -1,0 +1,86 @@
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+
+from tests.cohort.cohorts import run, slides, statuses
+from tests.helpers import load, tissue, write_tiff
+
+distributed = pytest.importorskip("distributed", reason="the cluster extra is not installed")
+psutil = pytest.importorskip("psutil")
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+def assert_same_outputs(a, b, count):
+    assert len(list(a.glob("*.ome.tiff"))) == count
+    for path in a.glob("*.ome.tiff"):
+        assert (load(path) == load(b / path.name)).all()
+
+
+def test_a_killed_workers_slide_resumes_on_the_other(tiny, tmp_path):
+    long = write_tiff(tmp_path / "long.tif", np.tile(tissue(2048, 96), (1, 40, 1)))
+    given, out = [long, *slides(tmp_path, "a.tif", "b.tif", "c.tif")], tmp_path / "out"
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        cluster = stack.enter_context(
+            distributed.LocalCluster(n_workers=0, scheduler_kwargs={"dashboard": False}, **LOOPBACK)
+        )
+        flags = "--no-nanny --nthreads 2 --host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
+        command = [
+            sys.executable,
+            "-m",
+            "distributed.cli.dask_worker",
+            cluster.scheduler_address,
+            *flags.split(),
+        ]
+        workers = [
+            stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL)) for _ in range(2)
+        ]
+        for worker in workers:
+            stack.callback(worker.kill)
+        cluster.wait_for_workers(2, timeout=120)
+        running = pool.submit(run, given, out, tiny["fixed"], {"scheduler": cluster.scheduler_address})
+        while not any(journal.stat().st_size for journal in out.glob("long*/*/journal")):
+            assert not running.done(), running.result()
+            time.sleep(0.002)
+        (holder,) = (
+            w for w in workers if any("long.ome" in f.path for f in psutil.Process(w.pid).open_files())
+        )
+        holder.kill()
+        result = running.result(timeout=240)
+    assert set(statuses(result).values()) <= {"done", "up-to-date"}
+    assert 0 < result.slides[-1].resumed_pixels < 40 * 2048 * 96
+    alone = run(given, tmp_path / "alone", tiny["fixed"])
+    assert_same_outputs(out, tmp_path / "alone", 4)
+    assert [(s.quality, s.areas) for s in result.slides] == [(s.quality, s.areas) for s in alone.slides]
+
+
+@pytest.mark.parametrize(
+    "devices",
+    [
+        "cpu,cpu",
+        pytest.param(
+            "all", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+        ),
+    ],
+)
+def test_several_devices_share_the_work_and_listen_on_loopback_only(tiny, tmp_path, devices):
+    given, addresses = slides(tmp_path, "a.tif", "b.tif", "c.tif"), []
+    (tmp_path / "empty.svs").touch()
+
+    def look(_):
+        processes = psutil.Process(), *psutil.Process().children(recursive=True)
+        addresses.extend(c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN")
+
+    result = run(
+        [*given, tmp_path / "empty.svs"], tmp_path / "out", tiny["fixed"], progress=look, device=devices
+    )
+    assert statuses(result) == {"a": "done", "b": "done", "c": "done", "empty": "failed"}
+    assert set(addresses) == {"127.0.0.1"}
+    run(given, tmp_path / "alone", tiny["fixed"], device=result.slides[0].device)
+    assert_same_outputs(tmp_path / "out", tmp_path / "alone", 3)
