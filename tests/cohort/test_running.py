@@ -38,7 +38,7 @@ def test_bad_slides_are_named_and_only_they_are_redone(tiny, long_slide, tmp_pat
         "no size": "no pixel size",
     }
     for name, cause in causes.items():
-        assert cause in rows[name]["error"].replace(f"{name}.", "")
+        assert cause in rows[name]["error"].replace(f"/{name}.", "")
         assert rows[name]["error"] in first.stderr
     assert (rows["blank"]["status"], rows["blank"]["tissue_mm2"], rows["'=Zoë 2"]["status"]) == (
         "no-tissue",

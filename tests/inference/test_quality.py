@@ -113,7 +113,7 @@ def test_familiar_tissue_passes_and_a_large_map_is_coarser(calibrated, tmp_path)
     [
         (1, 0, ()),
         (-1, 0, ("stain-on-glass", "inverted")),
-        (1, -0.8, ("stain-on-glass",)),
+        (1, -1.2, ("stain-on-glass",)),
         (0, 1.5, ("lost-structure",)),
     ],
 )

@@ -35,7 +35,7 @@ class Task:
 Results = list[tuple[Box, Arriving]]
 Stained = tuple[Task, list[Window], Results]
 Note = Callable[[Box, list[Window], Results, Pixels], str]
-"""What is to be remembered of a block, from its source, its results and its pixels."""
+"""What is to be remembered of a block, from its source, its results and its pixels before fading."""
 
 
 def assemble(block: Box, results: Results, pixels: Pixels) -> Pixels:
@@ -67,9 +67,9 @@ class Engine:
 
         def encode(stained: Stained) -> EncodedBlock:
             task, windows, results = stained
-            pixels = self._compose(task, results)
+            pixels = self._joined(task.block, results)
             note = self._note(task.block, windows, results, pixels)
-            return pyramid.encode(self._on_canvas(task.block), pixels, note)
+            return pyramid.encode(self._on_canvas(task.block), self._faded(task.block, pixels), note)
 
         with (
             ahead(self._stainer.read, (task.cores for task in tasks)) as blocks,
@@ -90,13 +90,13 @@ class Engine:
     def _on_canvas(self, block: Box) -> Box:
         return block.shift(-self._area.x, -self._area.y)
 
-    def _compose(self, task: Task, results: Results) -> Pixels:
-        """Put a block's windows together, and fade them into glass by the mask."""
-        block = task.block
+    def _joined(self, block: Box, results: Results) -> Pixels:
         if [box for box, _ in results] == [block]:
-            pixels = results[0][1].wait()
-        else:
-            pixels = assemble(block, results, self._canvas.blank(block))
+            return results[0][1].wait()
+        return assemble(block, results, self._canvas.blank(block))
+
+    def _faded(self, block: Box, pixels: Pixels) -> Pixels:
+        """Into glass, by the mask."""
         if self._mask is not None:
             for tile in block.split(TILE):
                 if (weights := self._mask.weights(tile)) is not None:
