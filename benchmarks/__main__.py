@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ablation, evaluation, memory, registration, staining, training
+from benchmarks import ablation, cohort, evaluation, memory, registration, staining, training
 from benchmarks.harness import Bench
 from virtstain.nets.devices import choose_target, precision_of
 
 PARTS = {
     "staining": staining.run,
     "memory": memory.run,
+    "cohort": cohort.run,
     "registration": registration.run,
     "evaluation": evaluation.run,
     "training": training.run,

@@ -70,7 +70,7 @@ def run(bench: Bench) -> None:
                 f"  seams, mean change between two grids: {name}", cv2.absdiff(a, b)[tissue].mean(), "levels"
             )
         probe = SensitivityOptions(
-            slide_mpp=MPP, tile_size=TILE, tiles=4 if bench.quick else 100, **_where(bench)
+            slide_mpp=MPP, tile_size=TILE, tiles=4 if bench.quick else 100, device=str(bench.target.device)
         )
         responses = virtstain.sensitivity(result.model, held_out, options=probe).responses
         for change in ("contrast", "brightness", "colour"):

@@ -33,5 +33,9 @@ class OutputError(VirtstainError):
     """An output cannot be written, or may not be."""
 
 
+class BusyError(OutputError):
+    """Another run is writing the output."""
+
+
 class RegistrationError(VirtstainError):
     """Two slides cannot be aligned, or a transform cannot be read or used."""

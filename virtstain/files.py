@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from virtstain.errors import OutputError
+from virtstain.errors import BusyError, OutputError
 
 StrPath = str | os.PathLike[str]
 Paths = StrPath | Sequence[StrPath]
@@ -115,7 +115,7 @@ class Workspace:
             try:
                 self._lock.acquire()
             except Timeout:
-                raise OutputError(
+                raise BusyError(
                     f"{self.output} is being written by another run. Wait for it, or choose another output."
                 ) from None
             if self._replaced.exists() and not os.path.lexists(self.output):

@@ -127,7 +127,7 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
     writer = csv.writer(text, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
     writer.writerow(map(_cell, header))
     writer.writerows(map(_cell, row) for row in rows)
-    write_whole(path, text.getvalue().encode(errors="replace"))
+    write_whole(path, text.getvalue().encode(errors="backslashreplace"))
 
 
 def _cell(value: object) -> object:

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,8 +11,12 @@ from PIL import Image
 import virtstain
 from tests.cohort.cohorts import run, slides, statuses, table
 from tests.helpers import EXACT, cli, identity_generator, load, save_generator, stain, tissue, write_tiff
+from virtstain.cohort.members import Member
+from virtstain.cohort.station import Order, Station
 from virtstain.errors import OutputError, SlideError, UsageError
+from virtstain.files import Workspace
 from virtstain.inference.run import Run
+from virtstain.slides.readers.vendor import dicom_series
 
 
 def test_bad_slides_are_named_and_only_they_are_redone(tiny, long_slide, tmp_path):
@@ -114,10 +119,53 @@ def test_another_slide_or_model_never_passes_for_finished(tiny, tmp_path):
     assert all(
         "--overwrite" in slide.error for slide in run(given, tmp_path / "out", tiny["instance"]).slides
     )
+    rows = table(tmp_path / "out/summary.csv")
+    assert (rows["b"]["status"], rows["b"]["model"], "A later run failed" in rows["b"]["error"]) == (
+        "done",
+        "fixed",
+        True,
+    )
+    run(given[0], tmp_path / "out", tiny["instance"], overwrite=True)
     assert statuses(run(given, tmp_path / "out", tiny["instance"], overwrite=True)) == {
-        "a": "done",
+        "a": "up-to-date",
         "b": "done",
     }
+    assert [row["error"] for row in table(tmp_path / "out/summary.csv").values()] == ["", ""]
+    with pytest.raises(UsageError, match="would get the output of"):
+        run(slides(tmp_path / "later", "a.tif"), tmp_path / "out", tiny["instance"], overwrite=True)
+
+
+def test_an_output_never_replaces_another_slide(tiny, tmp_path):
+    slides(tmp_path, "1.ome.tiff", "2.ome.tiff")
+    (tmp_path / "s.csv").write_text("slide,name\n1.ome.tiff,2\n2.ome.tiff,3\n")
+    with pytest.raises(UsageError, match="would replace the input"):
+        run(tmp_path / "s.csv", tmp_path, tiny["fixed"], overwrite=True)
+
+
+def test_what_is_passed_over_is_said(tiny, tmp_path):
+    slides(tmp_path / "in", "a.tif")
+    Image.fromarray(tissue(90, 90)).save(tmp_path / "in/a_Label.jpg")
+    (tmp_path / "in/share").symlink_to(tmp_path / "unmounted")
+    result = run(tmp_path / "in", tmp_path / "out", tiny["fixed"], {"fallback_mpp": 1})
+    assert statuses(result) == {"a": "done", "share": "failed"}
+    assert "a_Label.jpg" in result.warnings[0]
+
+
+def test_a_slide_waits_for_a_worker_that_is_letting_go(tiny, tmp_path):
+    order, (slide,) = Order(tmp_path, EXACT, None), slides(tmp_path, "a.tif")
+    model, member = virtstain.load_model(tiny["fixed"]), Member(slide, "a")
+    with ThreadPoolExecutor(1) as pool:
+        with Workspace(order.output(member)):
+            patient = pool.submit(Station(model, order, patience=60).process, member)
+            assert "another run" in Station(model, order).process(member).error
+        assert patient.result().status == "done"
+
+
+def test_jobs_that_run_at_once_leave_one_whole_summary(tiny, tmp_path):
+    given = slides(tmp_path, *(f"{n}.tif" for n in range(9)))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda n: run(given, tmp_path / "out", tiny["fixed"], {"shard": f"{n}/3"}), range(3)))
+    assert [row["status"] for row in table(tmp_path / "out/summary.csv").values()] == ["done"] * 9
 
 
 @pytest.mark.parametrize("inner", ["", "virtual"])
@@ -160,7 +208,7 @@ def test_clashes_and_mistakes_are_caught_before_any_work(tiny, tmp_path):
     "text",
     [
         "slide,mpp,name,patient\nx/a.tif,0.5,,P1\ny/a.tif,,b,P2",
-        "Study\n\nSlide;MPP;Name;Patient ID\nx\\a.tif;0,5;;P1\n;;;\ny/a.tif;;b;P2",
+        "Study\n\nSlide;Pixel size (µm);Name;Patient ID\nx\\a.tif;0,5;;P1\n;;;\ny/a.tif;;b;P2",
     ],
 )
 def test_a_table_gives_pixel_sizes_names_and_patients(tiny, tmp_path, text):
@@ -175,16 +223,20 @@ def test_a_table_gives_pixel_sizes_names_and_patients(tiny, tmp_path, text):
 def test_a_dicom_series_or_an_mrxs_set_is_one_slide(shared, tiny, tmp_path):
     for folder in ("in/case 7", "in/set"):
         (tmp_path / folder).mkdir(parents=True)
-    for name in ("1.dcm", "2.dcm"):
-        shutil.copy(shared / "data/slides/sm_image.dcm", tmp_path / "in/case 7" / name)
+    source = shared / "data/slides/sm_image.dcm"
+    series = dicom_series(source).encode()
     for name in ("set.mrxs", "set/Slidedat.ini", "set/Data0000.dat"):
         (tmp_path / "in" / name).write_text("damaged")
-    assert statuses(run(tmp_path / "in", tmp_path / "out", tiny["fixed"], mask=False)) == {
-        "case 7": "done",
-        "set": "failed",
-    }
-    named = sorted((tmp_path / "in/case 7").iterdir(), reverse=True)
-    assert statuses(run(named, tmp_path / "out", tiny["fixed"], mask=False)) == {"case 7": "up-to-date"}
+    # The first series' number is the start of the second's.
+    for name in ("1.dcm", "2.dcm"):
+        (tmp_path / "in/case 7" / name).write_bytes(source.read_bytes().replace(series, series[:-1] + b"\0"))
+    first = statuses(run(tmp_path / "in", tmp_path / "out", tiny["fixed"], mask=False))
+    assert first == {"case 7-1": "done", "set": "failed"}
+    shutil.copy(source, tmp_path / "in/case 7/IM3")
+    second = statuses(run(tmp_path / "in/case 7", tmp_path / "out", tiny["fixed"], mask=False))
+    assert second == {"case 7-1": "up-to-date", "case 7-IM3": "done"}
+    named = tmp_path / "in/case 7/2.dcm"
+    assert statuses(run(named, tmp_path / "out", tiny["fixed"], mask=False)) == {"case 7-1": "up-to-date"}
 
 
 @pytest.mark.parametrize("numbers", [range(3), range(1, 4)])
@@ -227,6 +279,13 @@ def test_marker_area_is_reported_by_slide_and_region(tmp_path):
         feature(7000, 9000, name="=edge", classification={"name": "Tumor"}),
         feature(1000, 3000, (1500, 2500, 200, 600)),
     ]
+    turns = np.linspace(0, 2 * np.pi, 60)
+    features.append(
+        {
+            "type": "Polygon",
+            "coordinates": [(np.c_[np.cos(turns), np.sin(turns)] * 50 + (4003, 605)).tolist()],
+        }
+    )
     (tmp_path / "areas/S.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
     options = {"region": virtstain.Box(104, 56, 9000, 1200)}
     whole = table(run(slide, tmp_path / "out", model, **options).summary)["s"]
@@ -234,7 +293,9 @@ def test_marker_area_is_reported_by_slide_and_region(tmp_path):
     assert float(whole["dab_positive_share"]) == pytest.approx(1 / 7, rel=0.03)
     result = run(slide, tmp_path / "out", model, {"annotations": tmp_path / "areas"}, **options)
     assert statuses(result) == {"s": "up-to-date"}
-    edge, holed = table(tmp_path / "out/regions.csv", "region").values()
+    run(slide, tmp_path / "out", model, **options)
+    edge, holed, disc = table(tmp_path / "out/regions.csv", "region").values()
+    assert float(disc["tissue_mm2"]) == pytest.approx(np.pi * 0.025**2, rel=0.06)
     assert (edge["region"], edge["class"], holed["region"]) == ("'=edge", "Tumor", "2")
     assert float(edge["dab_positive_share"]) == pytest.approx(0.75, rel=0.02)
     assert (float(holed["tissue_mm2"]), holed["dab_positive_mm2"]) == (pytest.approx(0.3, rel=0.03), "0")
@@ -251,6 +312,12 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(tiny, small_slide, long_
         s.stained_pixels for s in run(given, out, tiny["fixed"]).slides
     ]
     assert 0.5 < plan.bytes / sum(path.stat().st_size for path in out.glob("*.tiff")) < 2
+    assert (
+        virtstain.plan_cohort(small_slide, small_slide.with_name("v.tiff"), EXACT, model=tiny["fixed"])
+        .slides[0]
+        .status
+        == "to-do"
+    )
     shown = cli(
         "infer", *given, "--out", out, "--model", tiny["fixed"], "--compression", "deflate", "--dry-run"
     )

@@ -138,6 +138,14 @@ def test_a_model_that_moves_the_cells_has_lost_the_structure(small_slide, tmp_pa
     )
 
 
+def test_one_familiar_square_does_not_vouch_for_scattered_tissue(calibrated, tmp_path):
+    pixels = virtstain.Specimen(dense=True).render(Box(0, 0, 1024, 512), "ihc")
+    pixels[np.arange(512) % 128 >= 48] = 250
+    pixels[:128, :128] = tissue(128, 128)
+    quality = run_infer(write_tiff(tmp_path / "a.tif", pixels), tmp_path / "b.tif", calibrated).quality
+    assert (quality.verdict, quality.unfamiliar_share) == ("incomplete", 0)
+
+
 def test_calibrating_an_imported_model(tiny, mixed, small_slide, tmp_path):
     model, slide = (
         shutil.copytree(tiny["instance"], tmp_path / "m"),
@@ -175,6 +183,7 @@ def test_a_student_does_not_vouch_for_what_its_teacher_finds_unfamiliar(calibrat
     ],
 )
 def test_the_built_in_models_know_their_own_tissue(shared, tmp_path, model, slide, region, flags):
-    options = virtstain.InferOptions(region=region, preview=False)
+    # The student needs the whole of the IHC section to flag it, and is quick enough for that.
+    options = virtstain.InferOptions(region=region if model == "he-ck7" or not flags else None, preview=False)
     quality = virtstain.infer(shared / "data" / slide, tmp_path, options, model=model).quality
     assert (quality.flags, quality.verdict) == (flags, "flagged" if flags else "passed")

@@ -14,7 +14,7 @@ from virtstain.errors import RegistrationError, SlideError, TableError, UsageErr
 from virtstain.training import shelf as shelves
 from virtstain.training.crops import Cutter, Places, find_places, held_out_fields
 from virtstain.training.dataset import two_stains
-from virtstain.training.listing import Entry, list_both
+from virtstain.training.listing import Entry, list_both, list_slides
 from virtstain.training.options import Reporter
 from virtstain.training.sections import PLOT, Scan, Section
 from virtstain.training.shelf import Shelf
@@ -113,7 +113,17 @@ def test_a_patient_is_held_out_whole(tmp_path, header):
 
 
 @pytest.mark.parametrize(
-    "name", ["case{}x_{}_512.png", "case_{}_x{}_y0.jpg", "S {}/{}.png", "s{}a [x={},y=0].PNG"]
+    "name",
+    [
+        "case{}x_{}_512.png",
+        "case_{}_x{}_y0.jpg",
+        "S {}/{}.png",
+        "slide{}_{}_0_HE.png",
+        "slide{}_r{}c0.png",
+        "S19-10{}_{}_0.png",
+        "c{1}/s{0}_{1}_9_256_256.png",
+        "s{}a [x={},y=0].PNG",
+    ],
 )
 def test_tiles_are_held_out_by_their_slide(tmp_path, name):
     folders = [tiles(tmp_path / s, [name.format(n, k) for n in range(5) for k in range(4)]) for s in "ab"]
@@ -121,6 +131,25 @@ def test_tiles_are_held_out_by_their_slide(tmp_path, name):
     for side in (data.sources, data.targets):
         kept = {s.scan.entry.path.relative_to(s.scan.entry.folder).as_posix() for s in side if s.held.all()}
         assert any(kept == {name.format(n, k) for k in range(4)} for n in range(5))
+
+
+def test_a_class_or_a_large_group_is_not_held_out_whole(tmp_path):
+    classes = tiles(tmp_path / "a", [f"{kind}/{n}.png" for kind in ("normal", "tumour") for n in range(10)])
+    uneven = tiles(
+        tmp_path / "b", [f"s{slide}_{n}_0.png" for slide, count in enumerate((3, 30)) for n in range(count)]
+    )
+    data = load(tmp_path, classes, uneven, mpp=1)
+    assert (held(data.sources), "may adjoin" in data.held_out) == (["8.png", "8.png", "9.png", "9.png"], True)
+    assert held(load(tmp_path, uneven, classes, mpp=1).sources) == [f"s0_{n}_0.png" for n in range(3)]
+
+
+def test_slides_of_one_name_are_told_apart_in_any_order_and_place(tmp_path):
+    tiles(tmp_path / "a", [f"case{n}/{stain}.png" for n in range(4) for stain in ("he", "ihc")])
+    rows, found = [f"case{n}/he.png,case{n}/ihc.png\n" for n in range(4)], []
+    for folder, order in ((tmp_path / "a", 1), (shutil.copytree(tmp_path / "a", tmp_path / "b"), -1)):
+        (folder / "p.csv").write_text("source,target\n" + "".join(rows[::order]))
+        found.append(load(tmp_path, pairs=folder / "p.csv", aligned=True, mpp=1))
+    assert (found[0].held_out, found[0].identity) == ("1 of 4 slides", found[1].identity)
 
 
 def test_cyclegan_folders_train_as_they_are(tmp_path):
@@ -133,6 +162,7 @@ def test_cyclegan_folders_train_as_they_are(tmp_path):
         load(tmp_path, tmp_path / "data")
     data = load(tmp_path, tmp_path / "data", mpp=0.5, aligned=True)
     assert [s.scan.entry.folder.name for s in data.sources if s.held.any()] == ["testA"] * 2
+    assert {entry.folder.name for entry in list_slides(tmp_path / "data")} == {"trainA", "testA"}
     assert (len(data.sources), data.pairs) == (11, 11)
     options = virtstain.TrainOptions(**vars(SMALL) | {"mpp": 0.5, "crop_size": None, "steps": 2})
     result = virtstain.train(tmp_path / "data", out=tmp_path / "m", options=options)
@@ -171,6 +201,7 @@ def test_an_unreadable_tile_does_not_end_the_run(tmp_path, monkeypatch):
         ("source,target,holdout\n{he},{ihc},1 2 3", TableError, "X Y WIDTH HEIGHT"),
         ("source,target,holdout\n{he},{ihc},9000 0 5 5", SlideError, "lies outside"),
         ("source,target\n{he},gone.svs", SlideError, "gone.svs does not exist"),
+        ("source,target,MPP (µm)\n{he},{ihc},0", UsageError, "line 2: mpp"),
         ("he,ihc\n{he},{ihc}", TableError, "source, target"),
     ],
 )

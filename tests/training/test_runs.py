@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import socket
@@ -30,6 +31,22 @@ from virtstain.errors import ModelError, OutputError, TrainingError, UsageError
 from virtstain.training import health
 from virtstain.training.cyclegan import CycleGan
 from virtstain.training.validation import score
+
+
+def torchrun(module, *arguments):
+    """Two processes, on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "-m", module
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launch, *map(str, arguments)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def test_the_result_is_two_models_that_infer_takes(trained, pair, tmp_path):
@@ -94,12 +111,7 @@ def test_two_processes_stay_in_step_and_match_one(tmp_path):
     for name in ("he", "ihc"):
         write_tiff(tmp_path / f"{name}.tif", specimen.render(specimen.bounds, name))
     (pairs := tmp_path / "pairs.csv").write_text("source,target\nhe.tif,ihc.tif\n")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
-    worker = "-m", "tests.training.worker", pairs, tmp_path
-    root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-m", "torch.distributed.run", *launch, *worker], check=True, cwd=root)
+    torchrun("tests.training.worker", pairs, tmp_path)
     first, second = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
     assert any(name.endswith("norm.variance") for name in first)
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
@@ -109,14 +121,39 @@ def test_two_processes_stay_in_step_and_match_one(tmp_path):
         assert (together[name] - alone[name]).float().norm() <= 0.03 * alone[name].float().norm() + 1e-4, name
 
 
+def test_the_command_under_torchrun_resumes_one_processs_run_in_another_precision(pairs, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(pairs, tmp_path / "m", interrupt_after(2), steps=9, batch_size=None)
+    done = torchrun(
+        "virtstain",
+        "train",
+        "--pairs",
+        pairs,
+        *FLAGS,
+        "--steps",
+        9,
+        "--precision",
+        "bf16",
+        "--out",
+        tmp_path / "m",
+        "--json",
+    )
+    assert (json.loads(done.stdout)["resumed_steps"], done.stderr.count("Resuming")) == (2, 1)
+    assert virtstain.load_model(tmp_path / "m").card.statistics == "model"
+
+
 def test_nothing_is_replaced_unasked(trained, pairs, tiny, tmp_path):
     out = shutil.copytree(trained.model, tmp_path / "m")
     assert train(pairs, out, check_every=5).status == "up-to-date"
+    train(pairs, out, licence="MIT")
+    assert virtstain.load_model(out).card.licence == "MIT"
+    train(pairs, out, licence="not stated")
     with pytest.raises(OutputError, match=r"started with --seed 0, --steps 20\."):
         train(pairs, out, steps=30, seed=1)
     with pytest.raises(KeyboardInterrupt):
         train(pairs, out, interrupt_after(2), steps=3, overwrite=True)
     assert virtstain.load_model(out).card == virtstain.load_model(trained.model).card
+    assert len(list(out.glob("training/replaced-*"))) == 1
     assert train(pairs, out, steps=3).status == "done"
     assert virtstain.load_model(out).card != virtstain.load_model(trained.model).card
 
@@ -189,6 +226,7 @@ def test_training_starts_from_both_directions_of_a_model(trained, pairs, tmp_pat
     )
     for old, new in ((trained.model, result.model), (trained.reverse, result.reverse)):
         assert worst(*(plain(virtstain.load_model(m).generator, tissue(64, 64)) for m in (old, new))) <= 1
+    assert health.SEEN_BEFORE in virtstain.load_model(result.model).card.limits
     with pytest.raises(ModelError, match="student"):
         train(pairs, tmp_path / "n", init="he-ck7-fast")
 

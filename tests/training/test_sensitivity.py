@@ -30,7 +30,7 @@ def test_changes_are_pillows(change, factor):
 @pytest.mark.parametrize("norm", ["fixed", "instance"])
 def test_the_error_is_the_mse_between_embeddings(tiny, tmp_path, norm):
     pixels = tissue(64, 64)
-    options = virtstain.SensitivityOptions(tiles=2, factors=(0.6, 1), device="cpu", precision="fp32")
+    options = virtstain.SensitivityOptions(tiles=2, factors=(0.6, 1), device="cpu")
     result = virtstain.sensitivity(tiny[norm], write_tiff(tmp_path / "a.tif", pixels), options=options)
     encode, x = virtstain.load_model(tiny[norm]).generator.encode, to_input(torch.from_numpy(pixels)[None])
     assert (len(result.responses), result.tile_size) == (6, 64)

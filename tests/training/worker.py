@@ -23,7 +23,6 @@ def step_and_tell(gan, number, batch):
 
 
 CycleGan.step = step_and_tell
-os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 distributed.init_process_group("gloo")
 with suppress(KeyboardInterrupt):
     train(pairs, folder / "m", interrupt_after(5), **GENTLE)

@@ -1,5 +1,6 @@
 """`virtstain infer` on several slides, and its dry run."""
 
+import signal
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ def stain_cohort(
     slides: list[Path], out: Path, options: InferOptions, cohort: CohortOptions, model: str | None, json: bool
 ) -> int:
     """Returns the exit status."""
+    # A job that is out of time then still writes its summary.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if cohort.scheduler:
         say(f"Sending the slides to {cohort.scheduler}. They wait there until it has workers.")
     with _showing() as listen:
@@ -38,7 +41,7 @@ def stain_cohort(
     for name, caveat in {slide.model: slide.caveat for slide in result.slides if slide.model}.items():
         say(f"Synthetic images by {name}. {caveat}. Not for diagnosis.", "yellow")
     if json:
-        records = [slide.model_dump(exclude={"picture", "measured"}) for slide in result.slides]
+        records = [slide.model_dump(exclude={"picture", "measured", "job"}) for slide in result.slides]
         print_json(vars(result) | {"slides": records, "counts": counts})
     return _status(len(result.failed), len(result.slides))
 

@@ -22,7 +22,7 @@ from virtstain.cohort.options import CohortOptions
 from virtstain.errors import UsageError
 from virtstain.geometry import Box, whole_numbers
 from virtstain.inference.options import InferOptions, InferResult, Statistics
-from virtstain.slides.writers.formats import Compression, Format, format_of, has_image_suffix
+from virtstain.slides.writers.formats import Compression, Format
 
 _STAGES = {"mask": "Finding tissue", "stain": "Staining", "finish": "Closing the pyramid"}
 
@@ -125,8 +125,6 @@ def infer(
         )
         is_one = len(slides) == 1 and not (is_collection(slides[0]) or is_table(slides[0]))
         if dry_run:
-            if is_one and has_image_suffix(out):
-                out, options = out.parent, replace(options, format=format_of(out), overwrite=True)
             status = cohort.dry_run(slides, out, options, many, model, json)
         elif is_one and many == CohortOptions():
             status = _stain_one(slides[0], out, options, model, json)
@@ -166,17 +164,14 @@ def _summarise(result: InferResult) -> None:
         )
     if result.preview is not None:
         say(f"Preview: {result.preview}")
-    if result.quality is not None and result.quality.verdict != "no-tissue":
-        share, flags = result.quality.unfamiliar_share, ", ".join(result.quality.flags)
+    if (quality := result.quality) is not None and quality.verdict != "no-tissue":
+        share, flags = quality.unfamiliar_share, f" as {', '.join(quality.flags)}" * bool(quality.flags)
         familiar = (
             "familiarity was not checked"
             if share is None
-            else f"{share:.0%} of the tissue is unfamiliar to the model"
+            else f"{share:.0%} of the judged tissue is unfamiliar"
         )
-        say(
-            f"Checks: {f'FLAGGED as {flags}' if flags else 'no fault found'}; {familiar}.",
-            "red" if flags else None,
-        )
+        say(f"Checks: {quality.verdict}{flags}; {familiar}.", "red" if flags else None)
     for warning in result.warnings:
         say(f"Warning: {warning}", "yellow")
     say(f"Synthetic image by {result.model}. {result.caveat}. Not for diagnosis.", "yellow")

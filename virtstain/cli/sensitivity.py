@@ -9,6 +9,8 @@ from typer import Argument, Option
 import virtstain
 from virtstain.cli import learning
 from virtstain.cli.shell import Json, Overwrite, SlideMpp, Verbose, print_json, print_table, reporting, say
+from virtstain.errors import UsageError
+from virtstain.slides.writers.formats import has_image_suffix
 from virtstain.training.options import SensitivityOptions
 
 
@@ -28,13 +30,17 @@ def sensitivity(
     ] = None,
     seed: learning.Seed = 0,
     device: learning.Device = None,
-    precision: learning.Precision = None,
+    precision: Annotated[
+        str, Option(metavar="fp32|fp16|bf16", help="Lower ones hide small errors.")
+    ] = "fp32",
     overwrite: Overwrite = False,
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Measure how much models' embeddings move under changes of contrast, brightness and colour."""
     with reporting(verbose):
+        for extra in (extra for extra in more or () if has_image_suffix(Path(extra))):
+            raise UsageError(f"{extra} is no model. Give --slides once for each slide.")
         options = SensitivityOptions(
             slide_mpp=slide_mpp,
             tiles=tiles,

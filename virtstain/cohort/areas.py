@@ -10,7 +10,7 @@ from virtstain.cohort.records import Areas
 from virtstain.geometry import Box
 from virtstain.metrics.markers import GRAIN, THRESHOLD, Unmixer, tissue_in
 from virtstain.modelstore.card import Card
-from virtstain.slides.geojson import Region, bounding_box
+from virtstain.slides.geojson import Polygon, Region, bounding_box
 from virtstain.slides.slide import open_slide
 from virtstain.threads import ahead
 
@@ -35,7 +35,7 @@ def measure_areas(output: Path, card: Card, regions: Sequence[Region]) -> tuple[
         def count(chunk: Box) -> np.ndarray:
             """(whole and regions, tissue and chromogens), in pixels."""
             counts, wide = (
-                np.zeros((1 + len(regions), 1 + len(card.chromogens)), int),
+                np.zeros((1 + len(regions), 1 + len(card.chromogens))),
                 chunk.grow(_OVERLAP).clip(view.bounds),
             )
             pixels = view.read(wide)
@@ -50,15 +50,7 @@ def measure_areas(output: Path, card: Card, regions: Sequence[Region]) -> tuple[
             counts[0] = [np.count_nonzero(layers[..., n]) for n in range(layers.shape[2])]
             for number, (polygons, box) in enumerate(zip(shapes, boxes, strict=True), 1):
                 if (part := box.clip(chunk)).area:
-                    inside = np.zeros(part.shape, np.uint8)
-                    for polygon in polygons:
-                        rings = [
-                            (ring - (part.x + 0.5, part.y + 0.5)) * 2**_SUBPIXEL_BITS for ring in polygon
-                        ]
-                        cv2.fillPoly(
-                            inside, [r.round().astype(np.int32) for r in rings], (1,), shift=_SUBPIXEL_BITS
-                        )
-                    counts[number] = layers[part.within(chunk)][inside > 0].sum(0)
+                    counts[number] = np.tensordot(_coverage(polygons, part), layers[part.within(chunk)], 2)
             return counts
 
         with ahead(count, view.bounds.split(_CHUNK)) as chunks:
@@ -71,3 +63,13 @@ def measure_areas(output: Path, card: Card, regions: Sequence[Region]) -> tuple[
         )
         for (name, kind), (tissue, *positive) in zip(labels, areas.tolist(), strict=True)
     )
+
+
+def _coverage(polygons: Sequence[Polygon], box: Box) -> np.ndarray:
+    """1 inside, and a half on the outline, which filling alone would count whole."""
+    halves, corner = np.zeros(box.shape, np.uint8), (box.x + 0.5, box.y + 0.5)
+    for polygon in polygons:
+        rings = [((ring - corner) * 2**_SUBPIXEL_BITS).round().astype(np.int32) for ring in polygon]
+        cv2.fillPoly(halves, rings, (2,), shift=_SUBPIXEL_BITS)
+        cv2.polylines(halves, rings, True, (1,), shift=_SUBPIXEL_BITS)
+    return halves / 2

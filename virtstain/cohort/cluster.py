@@ -3,9 +3,9 @@
 import logging
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from uuid import UUID, uuid4
 
 from virtstain import __version__
 from virtstain.cohort.members import Member
@@ -22,8 +22,13 @@ except ImportError as error:
         "Several devices, or --scheduler, need Dask: pip install 'virtstain[cluster]'"
     ) from error
 
+Futures = dict["distributed.Future[SlideRecord]", Member]
+
 _LOOPBACK = "127.0.0.1"
+_PATIENCE = 120
+"""A worker that is being shut down holds its slide's lock a little longer than Dask waits."""
 _loading = threading.Lock()
+_stations: dict["_Brief", Station] = {}
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class _Brief:
     devices: tuple[str, ...]
     """By the worker's number. Empty if the workers are not ours."""
     version: str = __version__
+    run: UUID = field(default_factory=uuid4)
 
 
 @contextmanager
@@ -53,21 +59,44 @@ def on_cluster(
         except (OSError, ValueError) as error:
             what = f"--scheduler {scheduler} cannot be reached" if scheduler else "Dask cannot start"
             raise DeviceError(f"{what}: {error}. Check the address, and that it runs.") from error
-        futures = dict(zip(client.map(_stain, members, brief=brief, pure=False), members, strict=True))
+        futures: Futures = {}
+        if scheduler:
+            stack.callback(_call_off, client, futures, brief)
+        yield _records(client, futures, members, brief)
 
-        def records() -> Iterator[SlideRecord]:
-            for future in distributed.as_completed(futures, loop=client.loop):
-                try:
-                    yield future.result()
-                except distributed.KilledWorker:
-                    cause = DeviceError("Every worker that took this slide died. Stain it alone, to see why.")
-                    yield failure(futures[future], cause)
-                except distributed.CancelledError as error:
-                    raise DeviceError(
-                        f"The scheduler was lost ({error}). Run the same command to go on."
-                    ) from error
 
-        yield records()
+def _records(
+    client: distributed.Client,
+    futures: Futures,
+    members: Sequence[Member],
+    brief: _Brief,
+) -> Iterator[SlideRecord]:
+    futures |= zip(client.map(_stain, members, brief=brief, pure=False), members, strict=True)
+    suspects = []
+    for future in distributed.as_completed(list(futures), loop=client.loop):
+        member = futures.pop(future)
+        try:
+            yield future.result()
+        except distributed.KilledWorker:
+            suspects.append(member)
+        except distributed.CancelledError as error:
+            raise DeviceError(f"The scheduler was lost ({error}). Run the same command to go on.") from error
+        future.release()  # or Dask would compute it again when its worker is lost
+    # Dask blames a death on every slide that the worker held, so each is tried alone.
+    for member in suspects:
+        if len(members) == 1:
+            yield failure(
+                member, DeviceError("Every worker that took this slide died. Stain it alone, to see why.")
+            )
+        else:
+            yield from _records(client, futures, [member], brief)
+
+
+def _call_off(client: distributed.Client, futures: Futures, brief: _Brief) -> None:
+    """Workers that are not ours go on living, so they are told to stop and to free their GPU."""
+    with suppress(OSError, RuntimeError):
+        client.cancel(list(futures))
+        client.run(_dismiss, brief)
 
 
 def local_cluster(workers: int) -> distributed.LocalCluster:
@@ -87,11 +116,17 @@ def local_cluster(workers: int) -> distributed.LocalCluster:
 
 def _stain(member: Member, brief: _Brief) -> SlideRecord:
     with _loading:
-        station = _station(brief)
+        if brief not in _stations:
+            _stations[brief] = _station(brief)
+        station = _stations[brief]
     return station.process(member)
 
 
-@lru_cache(1)
+def _dismiss(brief: _Brief) -> None:
+    if (station := _stations.pop(brief, None)) is not None:
+        station.stop()
+
+
 def _station(brief: _Brief) -> Station:
     """What goes wrong here is no slide's fault, and ends the run."""
     worker, order = distributed.get_worker(), brief.order
@@ -104,4 +139,4 @@ def _station(brief: _Brief) -> Station:
         raise ModelError(f"The worker {worker.name} has other weights for {brief.model}.")
     if brief.devices:
         order = replace(order, options=replace(order.options, device=brief.devices[int(worker.name)]))
-    return Station(model, order)
+    return Station(model, order, _PATIENCE)

@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from virtstain.errors import SlideError, TableError, UsageError
-from virtstain.slides.finding import is_collection, is_our_picture, slides_under
+from virtstain.slides.finding import (
+    is_collection,
+    is_dicom,
+    is_our_picture,
+    is_pixel_size,
+    is_side_picture,
+    pixel_size,
+    slides_under,
+)
 from virtstain.slides.geojson import is_geojson
 from virtstain.slides.slide import open_slide, record_of
 from virtstain.slides.writers.formats import has_image_suffix, is_writable, stem_of
@@ -14,8 +22,8 @@ from virtstain.tables import PATIENT_COLUMNS, Row, is_table, name_key, read_tabl
 from virtstain.threads import ahead
 
 MAX_SLIDES = 200_000
-_SEVERAL_FILES = (".dcm", ".mrxs", ".vms", ".vmu")
-_MPP_COLUMNS = ("slide_mpp", "mpp", "pixel_size")
+_WITH_PARTS = (".mrxs", ".vms", ".vmu")
+_COLUMNS = ("slide", "name", "mask", "annotations")
 
 
 @dataclass(frozen=True)
@@ -35,9 +43,10 @@ class Member:
         return name_key(self.name)
 
 
-def find_members(given: Sequence[Path], out: Path) -> tuple[list[Member], list[str]]:
+def find_members(given: Sequence[Path]) -> tuple[list[Member], list[str]]:
     """The slides in files, folders and tables. Also returns warnings."""
-    listed = [member for path in given for member in _listed(path, out)]
+    warnings: list[str] = []
+    listed = [member for path in given for member in _listed(path, warnings)]
     if len(listed) > MAX_SLIDES:
         raise UsageError(f"A cohort is limited to {MAX_SLIDES:,} slides, not {len(listed):,}. Split it.")
     with ahead(_is_ours, listed) as verdicts:
@@ -46,8 +55,9 @@ def find_members(given: Sequence[Path], out: Path) -> tuple[list[Member], list[s
     if not members:
         raise SlideError(f"There is no slide to stain in {', '.join(map(str, given[:5]))}. Check the path.")
     _refuse_clashes(members)
-    skipped = len(listed) - len(inputs)
-    return members, [f"{skipped} files are virtstain's own outputs, and are not stained."] * bool(skipped)
+    if skipped := len(listed) - len(inputs):
+        warnings.append(f"{skipped} files are virtstain's own outputs, and are not stained.")
+    return members, warnings
 
 
 def with_companions(members: list[Member], field: str, given: Path | None) -> tuple[list[Member], list[str]]:
@@ -77,28 +87,30 @@ def with_companions(members: list[Member], field: str, given: Path | None) -> tu
     return matched, [f"{len(alone)} slides have no {field} in {given}: {', '.join(alone[:10])}"] * bool(alone)
 
 
-def _listed(path: Path, out: Path) -> list[Member]:
+def _listed(path: Path, warnings: list[str]) -> list[Member]:
     if is_table(path):
         table = read_table(path, ("slide",))
         patient = table.first_used(PATIENT_COLUMNS) or ""
+        if unused := [c for c in table.columns if c not in (*_COLUMNS, patient) and not is_pixel_size(c)]:
+            warnings.append(
+                f"These columns of {path} are not used: {', '.join(unused[:20])}. Pixel sizes go under mpp."
+            )
         return [_from_row(row, path.parent, patient) for row in table.rows]
-    files = [path]
-    if is_collection(path):
-        # An output folder inside the slides' folder holds no inputs.
-        inner = out.resolve() != path.resolve() and out.resolve().is_relative_to(path.resolve())
-        files = [
-            file
-            for file in slides_under(path)
-            if not (inner and file.resolve().is_relative_to(out.resolve()))
-        ]
-    return [Member(file.absolute(), stem_of(file)) for file in files]
+    files = slides_under(path) if is_collection(path) else [path]
+    if aside := [str(file) for file in files if file != path and is_side_picture(file)]:
+        warnings.append(
+            f"{len(aside)} files are named like labels or masks, and are not stained: {', '.join(aside[:5])}"
+        )
+    return [
+        Member(file.absolute(), stem_of(file)) for file in files if file == path or not is_side_picture(file)
+    ]
 
 
 def _from_row(row: Row, folder: Path, patient: str) -> Member:
     path, name = row.path("slide", folder).absolute(), row.text("name")
     if re.search(r"[/\\\x00-\x1f]|^\.", name) or len(name.encode()) > 200:
         raise TableError(f"{row.where}: the name {name!r} cannot be a file's. Change it.")
-    mpp = next((row.number(column) for column in _MPP_COLUMNS if row.text(column)), None)
+    mpp = pixel_size(row)
     mask, annotations = (
         row.path(c, folder).absolute() if row.text(c) else None for c in ("mask", "annotations")
     )
@@ -115,16 +127,26 @@ def _is_ours(member: Member) -> bool:
 
 def _one_of_each(members: list[Member]) -> list[Member]:
     """A file listed twice, or the files of one DICOM series, are one slide."""
-    parts, kept = set[Path](), []
-    for member in sorted(members, key=lambda member: member.path.suffix.lower() not in _SEVERAL_FILES):
-        if member.path.resolve() in parts:
-            continue
-        if member.path.suffix.lower() in _SEVERAL_FILES:
-            own = _parts(member.path)
-            parts.update(part.resolve() for part in own)
-            member = _as_series(member, own) if member.path.suffix.lower() == ".dcm" else member
-        kept.append(member)
-    distinct = {replace(member, path=member.path.resolve()): member for member in kept}
+    whole: dict[Path, Path] = {}
+    for member in members:
+        if member.path.resolve() not in whole and (
+            is_dicom(member.path) or member.path.suffix.lower() in _WITH_PARTS
+        ):
+            parts = _parts(member.path)
+            whole |= dict.fromkeys(
+                (part.resolve() for part in parts), min(parts) if is_dicom(member.path) else member.path
+            )
+    distinct = {}
+    for member in members:
+        if path := whole.get(member.path.resolve()):
+            # DICOM files are often only numbered, in a folder for each slide.
+            name = (
+                f"{path.parent.resolve().name}-{path.name.removesuffix('.dcm')}"
+                if is_dicom(path)
+                else stem_of(path)
+            )
+            member = replace(member, path=path, name=member.name if member.is_named else name)
+        distinct[replace(member, path=member.path.resolve())] = member
     return sorted(distinct.values(), key=lambda member: member.key)
 
 
@@ -134,16 +156,6 @@ def _parts(path: Path) -> list[Path]:
             return slide.parts
     except SlideError:
         return [path]  # its turn will come, and record the cause
-
-
-def _as_series(member: Member, parts: list[Path]) -> Member:
-    """Whichever file was named, it is the first; and a folder that holds only this series names it."""
-    first, folder = min(parts), member.path.parent
-    alone = len(parts) > 1 and all(
-        file in parts for file in folder.iterdir() if file.suffix.lower() == ".dcm"
-    )
-    name = member.name if member.is_named else folder.resolve().name if alone else stem_of(first)
-    return replace(member, path=first, name=name)
 
 
 def _refuse_clashes(members: list[Member]) -> None:

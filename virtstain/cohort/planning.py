@@ -61,7 +61,7 @@ def plan_cohort(
     progress: OnCohortProgress | None = None,
 ) -> Plan:
     """Find every slide's tissue, and time a small piece of it. Nothing is written to `out`."""
-    setup = set_up(slides, out, options or InferOptions(), cohort or CohortOptions(), model)
+    setup = set_up(slides, out, options or InferOptions(), cohort or CohortOptions(), model, may_be_file=True)
     station, plans = Station(setup.model, setup.order), list[SlidePlan]()
     for member in setup.members:
         plans.append(_survey(station, member))
@@ -90,7 +90,7 @@ def _survey(station: Station, member: Member) -> SlidePlan:
         if member.annotations is not None:
             read_regions(member.annotations)
         with station.opened(member) as run:
-            if run.is_up_to_date(by_fingerprint=True):
+            if run.is_up_to_date(in_cohort=True):
                 return SlidePlan(member.name, member.path, "up-to-date")
             run.prepare()
             area = run.area.area if run.mask is None else int(run.mask.tissue(run.area).sum()) * CELL**2

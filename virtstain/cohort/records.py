@@ -13,6 +13,7 @@ from virtstain import __version__
 from virtstain.errors import OutputError
 from virtstain.files import digest, write_whole
 from virtstain.slides.provenance import Quality, Record
+from virtstain.slides.slide import record_of
 from virtstain.tables import name_key
 
 Status = Literal["done", "no-tissue", "up-to-date", "failed", "pending"]
@@ -50,8 +51,10 @@ class SlideRecord(Record):
     quality: Quality | None = None
     areas: Areas | None = None
     regions: tuple[Areas, ...] = ()
+    job: str = ""
+    """That of the output's own record. If they differ, the output has been replaced since."""
     measured: str = ""
-    """Equal only for the same output and annotations, whose areas need not be measured again."""
+    """Equal only for the same annotations and colours, whose areas need not be measured again."""
     picture: str = ""
     """Base64 of a small JPEG."""
 
@@ -63,6 +66,7 @@ class SlideRecord(Record):
         ranks = {"flagged": 2, "no-tissue": 3, "incomplete": 4, "passed": 5}
         return (
             ranks[quality.verdict] if rank is None else rank,
+            not self.error,
             -len(quality.flags),
             -(quality.unfamiliar_share or 0),
         )
@@ -90,6 +94,11 @@ class Records:
 
     def __iter__(self) -> Iterator[SlideRecord]:
         return filter(None, map(_read, sorted(self.folder.glob("slides/*.json"))))
+
+    def is_current(self, record: SlideRecord) -> bool:
+        """Whether its output is still the one that it describes."""
+        found = record_of(self.folder.parent / record.output) if record.output else None
+        return found is not None and found.job == record.job
 
     def write(self, record: SlideRecord) -> None:
         _write(self._path(record.name), record)

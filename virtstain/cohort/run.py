@@ -19,6 +19,8 @@ from virtstain.inference.options import InferOptions, Progress
 from virtstain.modelstore.model import Model
 from virtstain.threads import ahead
 
+_SUMMARY_SECONDS = 600
+
 
 @dataclass(frozen=True)
 class CohortResult:
@@ -52,7 +54,7 @@ def infer_cohort(
     options, cohort, tell = options or InferOptions(), cohort or CohortOptions(), progress or (lambda _: None)
     setup = set_up(slides, out, options, cohort, model)
     folder, card, finished = setup.order.out, setup.model.card, dict[str, SlideRecord]()
-    records = Records(folder)
+    records, summarised = Records(folder), clock
 
     def advance(member: Member, state: Progress) -> None:
         if state.stage == "stain":
@@ -66,6 +68,9 @@ def infer_cohort(
             for record in results:
                 finished[record.name] = record
                 _keep(records, record)
+                if time.perf_counter() - summarised > _SUMMARY_SECONDS:
+                    summarise(folder, setup.everyone)
+                    summarised = time.perf_counter()
                 tell(CohortProgress(record.name, 0, 0, len(finished), len(setup.members), _outcome(record)))
     finally:
         chosen = vars(options) | vars(cohort)
@@ -105,11 +110,14 @@ def _processing(
 
 
 def _keep(records: Records, record: SlideRecord) -> None:
-    """A slide's own record says what it is. That a run skipped it is in the run's."""
+    """A slide's own record says what there is of it. That a run skipped it, or failed, is in the run's."""
+    earlier = records.read(record.name)
+    if record.status == "failed" and earlier is not None and records.is_current(earlier):
+        record = earlier.model_copy(update={"error": f"A later run failed: {record.error}"})
     if record.status == "up-to-date":
         is_blank = record.quality is not None and record.quality.verdict == "no-tissue"
         record = record.model_copy(update={"status": "no-tissue" if is_blank else "done"})
-    if record != records.read(record.name):
+    if record != earlier:
         records.write(record)
 
 

@@ -1,19 +1,22 @@
 """Everything about a cohort that can be checked before any work."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from virtstain.cohort.members import Member, find_members, with_companions
 from virtstain.cohort.options import CohortOptions
+from virtstain.cohort.records import Records
 from virtstain.cohort.station import Order
-from virtstain.errors import UsageError
+from virtstain.errors import SlideError, UsageError
 from virtstain.files import Paths, StrPath, as_paths
 from virtstain.geometry import Box
 from virtstain.inference.options import InferOptions
 from virtstain.modelstore.model import Model, load_model
 from virtstain.nets.devices import device_names
-from virtstain.slides.slide import check_mpp
-from virtstain.slides.writers.formats import Format, compression_for, has_image_suffix
+from virtstain.slides.slide import check_mpp, open_slide
+from virtstain.slides.writers.formats import Format, compression_for, format_of, has_image_suffix, output_for
+from virtstain.tables import name_key
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,28 @@ class Setup:
 
 
 def set_up(
-    slides: Paths, out: StrPath, options: InferOptions, cohort: CohortOptions, model: Model | StrPath | None
+    slides: Paths,
+    out: StrPath,
+    options: InferOptions,
+    cohort: CohortOptions,
+    model: Model | StrPath | None,
+    may_be_file: bool = False,
 ) -> Setup:
     folder = Path(out).absolute()
-    if has_image_suffix(folder) or folder.is_file():
+    only = None
+    if has_image_suffix(folder) and may_be_file:
+        only = output_for(folder, folder, options.format)
+        folder, options = folder.parent, replace(options, format=format_of(only))
+    elif has_image_suffix(folder) or folder.is_file():
         raise UsageError(
             f"--out {out} is a file's name, but a cohort needs a folder. --format picks the format."
         )
     compression_for(Format(options.format or Format.OME_TIFF), options.compression)
     check_mpp(options.slide_mpp, "--slide-mpp")
     check_mpp(cohort.fallback_mpp, "--fallback-mpp")
-    members, warnings = find_members(as_paths(slides), folder)
+    members, warnings = find_members(as_paths(slides))
+    if only is not None and len(members) > 1:
+        raise UsageError(f"--out {out} is a file's name, but several slides need a folder.")
     if options.region is not None and len(members) > 1:
         raise UsageError("--region is for one slide. For several, give --mask a folder of GeoJSON files.")
     mask = None if isinstance(options.mask, bool) else options.mask
@@ -52,7 +66,38 @@ def set_up(
     region = options.region if isinstance(options.region, Box | None) else Path(options.region).absolute()
     device = devices[0] if devices else options.device
     order = Order(
-        folder, replace(options, mask=bool(options.mask), region=region, device=device), cohort.fallback_mpp
+        folder,
+        replace(options, mask=bool(options.mask), region=region, device=device),
+        cohort.fallback_mpp,
+        only,
     )
+    _refuse_overlaps(members, order)
     loaded = model if isinstance(model, Model) else load_model(model)
     return Setup(members, [m for m in members if cohort.is_in_shard(m.key)], loaded, order, devices, warnings)
+
+
+def _refuse_overlaps(members: list[Member], order: Order) -> None:
+    """No output may take the place of any slide's input, or of another slide's output from an earlier run."""
+    inputs = {
+        name_key(str(path.resolve())) for member in members for path in (member.path, member.mask) if path
+    }
+    records = Records(order.out)
+    for member in members:
+        output, earlier = order.output(member), records.read(member.name)
+        if name_key(str(output.resolve())) in inputs:
+            raise UsageError(
+                f"The output of {member.path} would replace the input {output}. Choose another --out."
+            )
+        if (
+            earlier
+            and earlier.source != str(member.path)
+            and output.exists()
+            and Path(earlier.source).exists()
+        ):
+            with suppress(SlideError), open_slide(member.path) as slide:
+                if earlier.fingerprint not in ("", slide.fingerprint):
+                    raise UsageError(
+                        f"{member.path} would get the output of {earlier.source}, {output}. "
+                        "Rename it, choose "
+                        "another --out, or delete that output."
+                    )

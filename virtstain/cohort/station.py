@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from virtstain.cohort.areas import measure_areas
 from virtstain.cohort.members import Member
 from virtstain.cohort.records import Records, SlideRecord
-from virtstain.errors import SlideError, VirtstainError
-from virtstain.files import change_stamp, digest, fingerprint
+from virtstain.errors import BusyError, DeviceError, SlideError, VirtstainError
+from virtstain.files import digest, fingerprint
 from virtstain.inference.options import InferOptions, Progress
 from virtstain.inference.run import Run, slide_run
 from virtstain.inference.stainers import make_stainer
@@ -25,12 +26,13 @@ from virtstain.pictures.unfamiliarity import draw_unfamiliarity
 from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.geojson import read_regions
 from virtstain.slides.provenance import Quality
-from virtstain.slides.slide import open_slide
+from virtstain.slides.slide import open_slide, record_of
 from virtstain.slides.writers.formats import Format
 
 IN_HAND = 3
 """One slide is being prepared, one stained and one closed."""
 _PICTURE_SIDE = 320
+_NO_TISSUE_DRAWN = "No annotated area holds tissue. Check that the annotations are this slide's."
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Order:
     out: Path
     options: InferOptions
     fallback_mpp: float | None
+    only: Path | None = None
+    """The output, if it is given for a single slide."""
+
+    def output(self, member: Member) -> Path:
+        return self.only or self.out / f"{member.name}.{self.options.format or Format.OME_TIFF}"
 
 
 def failure(member: Member, error: BaseException) -> SlideRecord:
@@ -50,7 +57,9 @@ def failure(member: Member, error: BaseException) -> SlideRecord:
 
 
 class Station:
-    def __init__(self, model: Model, order: Order) -> None:
+    def __init__(self, model: Model, order: Order, patience: float = 0) -> None:
+        """`patience` is how many seconds to wait for another run to let go of an output."""
+        self._patience = patience
         options, self._order = order.options, order
         self.stainer = make_stainer(model, choose_target(options.device, options.precision), options)
         # Always the same thread: cuDNN remembers its tuning by thread.
@@ -64,7 +73,7 @@ class Station:
     def process(
         self, member: Member, progress: Callable[[Member, Progress], None] | None = None
     ) -> SlideRecord:
-        """Whatever goes wrong with the slide is in its record. Safe from many threads."""
+        """A slide's failure is in its record; a broken device is raised. Safe from many threads."""
 
         def tell(state: Progress) -> None:
             if self._stopped.is_set():
@@ -73,24 +82,39 @@ class Station:
                 progress(member, state)
 
         with self._in_hand:
-            try:
-                return self._process(member, tell)
-            except Exception as error:
-                return failure(member, error)
+            deadline = time.monotonic() + self._patience
+            while True:
+                try:
+                    return self._process(member, tell)
+                except Exception as error:
+                    if not (
+                        isinstance(error, BusyError) and time.monotonic() < deadline
+                    ) or self._stopped.wait(1):
+                        self._check_device()
+                        return failure(member, error)
+
+    def _check_device(self) -> None:
+        """A broken or full GPU would otherwise fail every slide that is left, quickly."""
+        device = self.stainer.target.device
+        try:
+            torch.ones(1 << 22, device=device).sum().item()
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise DeviceError(
+                f"{device} no longer works ({cause}). Run the same command to go on."
+            ) from error
 
     @contextmanager
     def opened(self, member: Member) -> Iterator[Run]:
-        options, out = self._order.options, self._order.out
+        options, path = self._order.options, self._order.output(member)
         given = options.slide_mpp if member.mpp is None else member.mpp
         with open_slide(member.path, given) as slide:
             slide.mpp = slide.mpp or self._order.fallback_mpp
             if slide.mpp is None:
                 raise SlideError(
                     f"{slide.path} {slide.mpp_origin}. Pass --fallback-mpp (0.25 for most 40x scans, 0.5 "
-                    "for 20x), "
-                    "or list the slides in a CSV with the columns slide and mpp."
+                    "for 20x), or list the slides in a CSV with the columns slide and mpp."
                 )
-            path = out / f"{member.name}.{options.format or Format.OME_TIFF}"
             with slide_run(
                 slide, path, self.stainer, replace(options, mask=member.mask or options.mask)
             ) as run:
@@ -113,44 +137,44 @@ class Station:
             return waited
 
         with self.opened(member) as run:
-            if not run.is_up_to_date(by_fingerprint=True):
+            if not run.is_up_to_date(in_cohort=True):
                 tell(Progress("mask"))
                 run.prepare()
                 waited = self._network.submit(stain, time.perf_counter()).result()
             source = run.slide.fingerprint
-        result, card = run.result, self.stainer.model.card
-        measured = digest(
-            change_stamp([result.output]), member.annotations and fingerprint([member.annotations])
-        )
-        own = {
+        result, card, written = run.result, self.stainer.model.card, record_of(run.result.output)
+        job, earlier = written.job if written else "", Records(self._order.out).read(member.name)
+        facts: dict[str, object] = {
+            "name": member.name,
             "source": str(member.path),
             "patient": member.patient,
             "status": result.status,
-            "name": member.name,
+            "error": "",
         }
-        earlier = Records(self._order.out).read(member.name) if result.status == "up-to-date" else None
-        if earlier is not None and earlier.measured == measured:
-            return earlier.model_copy(update=own)
-        whole, *parts = measure_areas(result.output, card, regions)
-        outside = regions and not any(part.tissue_mm2 for part in parts)
-        facts = {
-            "warnings": result.warnings
-            + ("No annotated area holds tissue. Are they this slide's?",) * bool(outside),
-            "fingerprint": source,
-            "output": result.output.name,
-            "model": card.name,
-            "caveat": card.caveat,
-            "device": result.device,
-            "stained_pixels": result.stained_pixels,
-            "resumed_pixels": result.resumed_pixels,
-            "quality": result.quality and result.quality.model_copy(update={"map": None}),
-            "areas": whole,
-            "regions": parts,
-            "measured": measured,
-            "picture": _picture(result.output, result.quality),
-            "seconds": time.perf_counter() - started - waited,
-        }
-        return SlideRecord.model_validate(own | facts)
+        if result.status == "up-to-date" and earlier is not None and earlier.job == job:
+            facts = dict(earlier) | facts
+        else:
+            facts |= {
+                name: getattr(result, name)
+                for name in ("model", "caveat", "device", "stained_pixels", "resumed_pixels")
+            }
+            facts |= {
+                "fingerprint": source,
+                "output": result.output.name,
+                "job": job,
+                "quality": result.quality and result.quality.model_copy(update={"map": None}),
+                "picture": _picture(result.output, result.quality),
+                "seconds": time.perf_counter() - started - waited,
+            }
+        colours, drawn = digest(card.chromogens, card.glass_rgb), member.annotations
+        measured = colours + (fingerprint([drawn]) if drawn else "")
+        # Without annotations, those of an earlier run stand.
+        if not str(facts.get("measured", "")).startswith(measured):
+            whole, *parts = measure_areas(result.output, card, regions)
+            facts |= {"areas": whole, "regions": parts, "measured": measured}
+        record = SlideRecord.model_validate(facts)
+        missed = bool(drawn) and not any(region.tissue_mm2 for region in record.regions)
+        return record.model_copy(update={"warnings": result.warnings + (_NO_TISSUE_DRAWN,) * missed})
 
 
 def _picture(output: Path, quality: Quality | None) -> str:

@@ -36,9 +36,11 @@ def summarise(out: Path, listed: Sequence[Member]) -> None:
             for m in listed
         }
         for record in records:
-            # A slide that is not listed stays while something is left of it.
-            left = out / record.output if record.output else Path(record.source)
-            if name_key(record.name) in slides or left.exists():
+            # A failure stays while the slide is listed or its file is there.
+            failed = record.status == "failed" and (
+                name_key(record.name) in slides or Path(record.source).exists()
+            )
+            if failed or records.is_current(record):
                 slides[name_key(record.name)] = record
         by_name = [slides[key] for key in sorted(slides)]
         markers = list(dict.fromkeys(name for s in by_name if s.areas for name in s.areas.positive_mm2))

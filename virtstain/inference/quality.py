@@ -20,7 +20,7 @@ from virtstain.slides.provenance import MAP_SIDE, Flag, Quality, UnfamiliarityMa
 from virtstain.slides.readers.base import Pixels
 
 MOST_UNFAMILIAR, MOST_ON_GLASS, INVERTED, LEAST_STRUCTURE = 0.25, 0.05, -0.2, 0.2
-_LEAST_POINTS = 200
+_LEAST_POINTS, _LEAST_JUDGED = 200, 0.5
 _AROUND = (5, 5)
 """Points: 40 px."""
 
@@ -31,6 +31,8 @@ class Note(BaseModel):
     glass: Ratio
     brightness: Correlation
     structure: Correlation
+    judged: Ratio
+    """The share of the tissue that lies in squares whose familiarity is measured."""
     ratios: list[tuple[int, int, float]]
     """Each tissue square's column and row in the block, and its unfamiliarity."""
 
@@ -54,32 +56,31 @@ class Inspector:
     ) -> str:
         probes, ratios = Probes.of(block, windows, self._wanted(block), self._glass), []
         glass, brightness, structure = Ratio(), Correlation(), Correlation()
+        judged = Ratio()
         if probes.stained.any():
             glass, brightness, structure = self._compare(
                 probes, np.ascontiguousarray(pick(pixels, block, block))
             )
             if self._cloud is not None:
                 squares, features = probes.features(results)
-                rows, columns = (axis.tolist() for axis in squares.nonzero())
-                ratios = list(
-                    zip(
-                        columns,
-                        rows,
-                        self._cloud.ratios(features).astype(float).round(3).tolist(),
-                        strict=True,
-                    )
+                found = self._cloud.ratios(features).astype(float).round(3)
+                ratios = [(x, y, ratio) for (y, x), ratio in zip(np.argwhere(squares), found, strict=True)]
+                counts = block_reduce(probes.tissue, SQUARE // SPACING, np.sum)
+                judged = Ratio(
+                    int(counts[squares[: len(counts), : counts.shape[1]]].sum()), int(counts.sum())
                 )
         x, y = block.x - self._area.x, block.y - self._area.y
         return Note(
-            x=x, y=y, glass=glass, brightness=brightness, structure=structure, ratios=ratios
+            x=x, y=y, glass=glass, brightness=brightness, structure=structure, judged=judged, ratios=ratios
         ).model_dump_json()
 
     def verdict(self, texts: Iterable[str]) -> Quality:
         notes = sorted(map(Note.model_validate_json, texts), key=lambda note: (note.y, note.x))
         if not notes:
             return Quality(verdict="no-tissue")
-        glass, brightness, structure = (
-            reduce(add, (getattr(n, name) for n in notes)) for name in ("glass", "brightness", "structure")
+        glass, brightness, structure, judged = (
+            reduce(add, (getattr(n, name) for n in notes))
+            for name in ("glass", "brightness", "structure", "judged")
         )
         grid, step = _map_grid(self._area)
         ratios = np.full(grid.scale(step).shape, np.nan)
@@ -102,7 +103,7 @@ class Inspector:
         sums, counts = (block_reduce(values, step, np.sum) for values in (np.nan_to_num(ratios), measured))
         means = sums / np.where(counts > 0, counts, np.nan)
         return Quality(
-            verdict="flagged" if flags else "incomplete" if unfamiliar is None else "passed",
+            verdict="flagged" if flags else "passed" if judged.value >= _LEAST_JUDGED else "incomplete",
             flags=flags,
             unfamiliar_share=unfamiliar,
             stain_on_glass=on_glass,

@@ -25,7 +25,7 @@ from virtstain.pictures.unfamiliarity import draw_unfamiliarity
 from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.mask import TissueMask
 from virtstain.slides.provenance import ModelUsed, Origin, Provenance
-from virtstain.slides.slide import Slide, open_slide
+from virtstain.slides.slide import Slide, open_slide, record_of
 from virtstain.slides.tissue import glass_level
 from virtstain.slides.view import SNAP, View
 from virtstain.slides.writers.container import Canvas
@@ -100,12 +100,24 @@ class Run:
             warnings=self._warnings(),
         )
 
-    def is_up_to_date(self, by_fingerprint: bool = False) -> bool:
-        """`by_fingerprint` accepts an output made from a copy of the slide, or on another kind of device."""
-        ours, found = self.canvas.provenance, self.output.record()
-        if found is None or not (found.job == ours.job or (by_fingerprint and self._is_like(found))):
+    def is_up_to_date(self, in_cohort: bool = False) -> bool:
+        """A cohort accepts an output made from a copy of the slide, or on another kind of device. Its
+        --overwrite replaces only what differs, so that it can be resumed."""
+        found = record_of(self.output.path) if in_cohort else self.output.record()
+        if found is None or not (
+            found.job == self.canvas.provenance.job or (in_cohort and self._is_like(found))
+        ):
             return False
-        self.result = replace(self.result, status="up-to-date", preview=None, quality=found.quality)
+        warnings = self.result.warnings
+        if found.settings.get("familiarity") != self.canvas.provenance.settings["familiarity"]:
+            if self.options.overwrite:
+                return False
+            warnings += (
+                "It was stained before the model was calibrated. --overwrite stains and checks it again.",
+            )
+        self.result = replace(
+            self.result, status="up-to-date", preview=None, quality=found.quality, warnings=warnings
+        )
         return True
 
     def prepare(self) -> None:
@@ -149,7 +161,10 @@ class Run:
         return mask_to_stain(self.slide, self.view, self.area, self.options.mask)
 
     def _is_like(self, found: Provenance) -> bool:
-        ours, free = self.canvas.provenance, {} if self.options.precision else {"precision": None}
+        ours, free = (
+            self.canvas.provenance,
+            dict.fromkeys(["familiarity", *["precision"] * (not self.options.precision)]),
+        )
         same_model = found.model and found.model.weights_sha256 == self.stainer.model.card.weights_sha256
         if not (same_model and found.source == ours.source and found.settings | free == ours.settings | free):
             return False
@@ -176,6 +191,7 @@ class Run:
             "overlap": options.overlap,
             "mask": f"file {given_mask.digest}" if given_mask else "found" if options.mask else "none",
             "encoding": self.output.encoding,
+            "familiarity": card.familiarity.threshold if card.familiarity else None,
         }
         record = Provenance(
             kind="virtual-stain",

@@ -108,7 +108,12 @@ class FoldedStainer(Stainer):
                     f"--tile-size {options.tile_size} leaves no room inside an overlap of {overlap}. "
                     f"Use at least {overlap + 4 * STRIDE}."
                 )
+        self._given_limit = self._core_limit
         self._planner = Planner(overhead=margin, any_shape=target.device.type == "cpu")
+
+    def begin(self, slide: Slide, view: View) -> None:
+        super().begin(slide, view)
+        self._core_limit = self._given_limit  # the memory that the last slide lacked may be free again
 
     def plan(self, block: Box, needed: NDArray[np.bool_] | None) -> list[Box]:
         cores = [core.align(STRIDE) for core in self._planner.cores(block, needed)]

@@ -1,4 +1,4 @@
-"""The map of unfamiliar tissue, over a picture of the slide."""
+"""The map of unfamiliar tissue, in colours."""
 
 import cv2
 import numpy as np
@@ -6,19 +6,25 @@ import numpy as np
 from virtstain.slides.provenance import UnfamiliarityMap
 from virtstain.slides.readers.base import Pixels
 
-_RATIOS, _COLOURS = (1, 3), ((255, 176, 0), (160, 0, 120))
+RAMP = {1: (255, 176, 0), 2: (232, 66, 62), 3: (150, 0, 130)}
+"""By the ratio to the model's threshold: amber, through red, to deep magenta."""
+
+
+def overlay_pixels(found: UnfamiliarityMap) -> Pixels:
+    """RGBA, a pixel for each square. Familiar tissue and glass are clear."""
+    ratios = np.nan_to_num(found.ratios())
+    channels = [np.interp(ratios, list(RAMP), stops) for stops in zip(*RAMP.values(), strict=True)]
+    return np.dstack([*channels, (ratios > 1) * 255]).round().astype(np.uint8)
 
 
 def draw_unfamiliarity(picture: Pixels, found: UnfamiliarityMap, width: int) -> Pixels:
-    """Familiar tissue is grey, and the rest amber to magenta. `width` is the output's, at level 0."""
+    """The map over a grey `picture` of the whole output, which is `width` pixels wide at level 0."""
     cell = found.cell_px * picture.shape[1] / width
-    rows, columns = (((np.arange(n) + 0.5) / cell).astype(int) for n in picture.shape[:2])
-    ratios = np.nan_to_num(found.ratios())[
-        np.ix_(rows.clip(max=found.rows - 1), columns.clip(max=found.columns - 1))
-    ]
-    page: Pixels = np.asarray(cv2.cvtColor(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB))
-    colours = np.stack(
-        [np.interp(ratios[ratios > 1], _RATIOS, channel) for channel in zip(*_COLOURS, strict=True)], -1
+    rows, columns = (
+        ((np.arange(side) + 0.5) / cell).astype(int).clip(max=cells - 1)
+        for side, cells in zip(picture.shape, (found.rows, found.columns), strict=False)
     )
-    page[ratios > 1] = 0.4 * page[ratios > 1] + 0.6 * colours
-    return page
+    overlay = overlay_pixels(found).take(rows, 0).take(columns, 1)
+    grey = cv2.cvtColor(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    tinted = cv2.addWeighted(grey, 0.4, cv2.cvtColor(overlay, cv2.COLOR_RGBA2RGB), 0.6, 0)
+    return np.asarray(cv2.copyTo(tinted, overlay[..., 3].copy(), grey))

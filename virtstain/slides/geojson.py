@@ -56,13 +56,13 @@ def read_regions(path: Path) -> list[Region]:
                 regions.append(Region(str(properties.get("name") or len(regions) + 1), str(kind), polygons))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise SlideError(f"{path} is not valid GeoJSON ({error}). Export it again from QuPath.") from error
-    if not regions:
-        raise SlideError(f"{path} holds no polygon. Draw an area, and export it as GeoJSON.")
     return regions
 
 
 def read_polygons(path: Path) -> list[Polygon]:
-    return [polygon for region in read_regions(path) for polygon in region.polygons]
+    if not (polygons := [polygon for region in read_regions(path) for polygon in region.polygons]):
+        raise SlideError(f"{path} holds no polygon. Draw an area, and export it as GeoJSON.")
+    return polygons
 
 
 def bounding_box(polygons: list[Polygon]) -> Box:

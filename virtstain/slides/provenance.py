@@ -104,7 +104,7 @@ class Quality(Record):
     """What the checks found. A score is None where it could not be measured."""
 
     verdict: Literal["passed", "flagged", "incomplete", "no-tissue"]
-    """`incomplete` is a pass without the check of familiarity."""
+    """`incomplete` is a pass in which the familiarity of most of the tissue was not checked."""
     flags: tuple[Flag, ...] = ()
     unfamiliar_share: float | None = None
     stain_on_glass: float | None = None

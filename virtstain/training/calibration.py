@@ -136,7 +136,7 @@ def _folds(fields: Sequence[Place]) -> list[int]:
     """By patient or slide if there are enough of them, else by bands of each."""
     groups: dict[str, list[int]] = {}
     for number, field in enumerate(fields):
-        groups.setdefault(field.section.group, []).append(number)
+        groups.setdefault(field.section.scan.group, []).append(number)
     folds = [0] * len(fields)
     for order, members in enumerate(groups.values()):
         for rank, number in enumerate(members):

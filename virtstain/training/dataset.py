@@ -25,16 +25,15 @@ class Dataset:
     @property
     def identity(self) -> str:
         """Of what the user gave, whatever the files are called and wherever they are."""
-        return digest(
+        sides = [
             [
-                [
-                    (s.scan.fingerprint, s.slide_mpp, s.scan.entry.held_out, bool(s.held.all()), partner)
-                    for s in side
-                    for partner in [s.partner and s.partner.scan.fingerprint]
-                ]
-                for side in (self.sources, self.targets)
+                (s.scan.fingerprint, s.slide_mpp, s.scan.entry.held_out, bool(s.held.all()), partner)
+                for s in side
+                for partner in [s.partner and s.partner.scan.fingerprint + s.given_transform]
             ]
-        )
+            for side in (self.sources, self.targets)
+        ]
+        return digest(sides)
 
     @property
     def slides_seen(self) -> tuple[str, ...]:
@@ -67,6 +66,12 @@ def one_stain(entries: list[Entry], slide_mpp: float | None, mpp: float, reporte
 
 
 def _told(dataset: Dataset, reporter: Reporter) -> Dataset:
-    names = [section.scan.entry.path.name for section in dataset.sources if section.held.any()]
-    reporter.say(f"Held out: {dataset.held_out} ({', '.join(names[:5])}{', ...' * (len(names) > 5)}).")
+    sources = dataset.sources
+    names = list(dict.fromkeys(s.scan.group or s.scan.entry.path.name for s in sources if s.held.any()))
+    share = sum((s.tissue & s.held).sum() for s in sources) / max(sum(s.tissue.sum() for s in sources), 1)
+    shown = ", ".join(names[:5]) + ", ..." * (len(names) > 5)
+    reporter.say(f"Held out: {dataset.held_out}, with {share:.0%} of the source's tissue ({shown}).")
+    # By content, so that the order of rows and the names of files change no crop.
+    for side in (dataset.sources, dataset.targets):
+        side.sort(key=lambda section: section.scan.fingerprint)
     return dataset

@@ -52,7 +52,7 @@ def distill(
     teacher = model if isinstance(model, Model) else load_model(model)
     entries, folder = (
         with_holdout(list_slides(slides), options.holdout),
-        RunFolder(Path(out), options.overwrite),
+        RunFolder(Path(out), options),
     )
     inputs = {teacher.folder / CARD_FILE, *(entry.folder or entry.path for entry in entries)}
     with joined(options.device, options.precision) as ranks:
@@ -76,7 +76,7 @@ class _Job:
 
     def run(self) -> TrainResult:
         asked = what_is_asked(self.options, data=self.data.identity, model=self.teacher.card.weights_sha256)
-        checkpoint = self.folder.earlier("distill", asked) or Checkpoint(
+        checkpoint = self.folder.earlier("distill", asked, self.reporter) or Checkpoint(
             Run(command="distill", asked=asked, recipe=self._lessons().model_dump())
         )
         lessons, resumed = Lessons.model_validate(checkpoint.run.recipe), checkpoint.step

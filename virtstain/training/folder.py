@@ -1,7 +1,8 @@
 """A run's folder. The model appears at its top when it is finished; all else is under `training`."""
 
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,20 @@ from virtstain.pictures.curves import draw_curves
 from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.readers.base import Pixels
 from virtstain.tables import write_table
-from virtstain.training.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
-from virtstain.training.options import RunOptions, flag
+from virtstain.training.checkpoints import Checkpoint, Run, load_checkpoint, save_checkpoint
+from virtstain.training.options import Reporter, RunOptions, flag
 
-_FREE_TO_CHANGE = ("device", "precision", "overwrite", "compile", "keep_going", "check_every", "least_dice")
+_LABELS = ("name", "source_stain", "target_stain", "licence")
+_FREE_TO_CHANGE = (
+    *_LABELS,
+    "device",
+    "precision",
+    "overwrite",
+    "compile",
+    "keep_going",
+    "check_every",
+    "least_dice",
+)
 _LOG_ROWS = 2000
 
 
@@ -32,64 +43,71 @@ def what_is_asked(options: RunOptions, **others: object) -> dict[str, Any]:
 
 
 class RunFolder:
-    def __init__(self, out: Path, overwrite: bool) -> None:
-        self.out, self._overwrite = out, overwrite
+    def __init__(self, out: Path, options: RunOptions) -> None:
+        self.out, self._overwrite = out, options.overwrite
+        self._labels = {name: label for name in _LABELS if (label := getattr(options, name, None))}
         self.inner = out / RUN_FOLDER
         self.checkpoint = self.inner / "checkpoint.safetensors"
 
     @contextmanager
-    def locked(self, inputs: Iterable[Path], is_leader: bool = True) -> Iterator[None]:
-        if is_leader:
-            protect(self.out, inputs)
-        with Workspace(self.out.resolve()) if is_leader else nullcontext():
-            if is_leader:
-                self._check_contents()
+    def locked(self, inputs: Iterable[Path]) -> Iterator[None]:
+        protect(self.out, inputs)
+        with Workspace(self.out.resolve()):
+            with writing(self.out, "Choose another folder."):
+                if not self.checkpoint.exists():
+                    self._check_contents()
+                for leftover in self.inner.glob(f".*{WORK_SUFFIX}"):
+                    leftover.unlink()
             yield
 
     def _check_contents(self) -> None:
-        with writing(self.out, "Choose another folder."):
-            for leftover in self.out.rglob(f".*{WORK_SUFFIX}"):
-                leftover.unlink()
-            names = {entry.name for entry in self.out.iterdir()} if self.out.exists() else set()
-        if self.checkpoint.exists():
-            return
+        names = {entry.name for entry in self.out.iterdir()} if self.out.exists() else set()
         names = {name for name in names if not name.startswith(".")} - {RUN_FOLDER}
         if names and not (CARD_FILE in names and names <= {*MODEL_FILES, REVERSE_FOLDER}):
             raise OutputError(f"{self.out} holds other files than a model's. Choose a new folder.")
         if names:
             refuse_existing(self.out, self._overwrite)
 
-    def earlier(self, command: str, asked: Mapping[str, Any]) -> Checkpoint | None:
+    def earlier(self, command: str, asked: Mapping[str, Any], reporter: Reporter) -> Checkpoint | None:
         """The checkpoint to go on from. --overwrite gives up only a finished or a different run."""
         if not self.checkpoint.exists():
             return None
         try:
             checkpoint = load_checkpoint(self.checkpoint)
-        except ModelError:
-            if self._overwrite:
-                return None
-            raise
-        run = checkpoint.run
-        changed = sorted(name for name in run.asked.keys() | asked if run.asked.get(name) != asked.get(name))
-        if run.command == command and not changed:
-            return None if self._overwrite and self.is_finished(checkpoint) else checkpoint
-        if self._overwrite:
+            self._refuse_another(checkpoint.run, command, asked)
+        except (ModelError, OutputError) as error:
+            if not self._overwrite:
+                raise
+            kept = self.inner / f"replaced-{secrets.token_hex(4)}.safetensors"
+            with writing(kept):
+                self.checkpoint.rename(kept)
+            reporter.warn(
+                f"Starting again. {str(error).rpartition('. ')[0]}. Its checkpoint is now {kept}.",
+                passing=True,
+            )
             return None
-        differences = [_difference(name, run.asked.get(name)) for name in changed]
-        how = ", ".join(differences) if run.command == command else f"virtstain {run.command}"
-        raise OutputError(
-            f"{self.out} holds a run that was started with {how}. "
-            "Repeat its command to go on, choose another "
-            "folder, or pass --overwrite to start again."
-        )
+        return None if self._overwrite and self.is_finished(checkpoint) else checkpoint
+
+    def _refuse_another(self, run: Run, command: str, asked: Mapping[str, Any]) -> None:
+        changed = sorted(name for name in run.asked.keys() | asked if run.asked.get(name) != asked.get(name))
+        if changed or run.command != command:
+            differences = ", ".join(_difference(name, run.asked.get(name)) for name in changed)
+            raise OutputError(
+                f"{self.out} holds a run that was started with "
+                f"{differences if run.command == command else f'virtstain {run.command}'}. "
+                "Repeat its command "
+                "to go on, choose another folder, or pass --overwrite to start again."
+            )
 
     def is_finished(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.step < checkpoint.run.recipe["steps"] or not (self.out / WEIGHTS_FILE).exists():
             return False
         try:
-            return read_card(self.out).weights_sha256 == read_card(self.inner / "latest").weights_sha256
+            card, latest = read_card(self.out), read_card(self.inner / "latest")
         except ModelError:
             return False
+        labelled = all(getattr(card, name) == label for name, label in self._labels.items())
+        return labelled and card.weights_sha256 == latest.weights_sha256
 
     def forget_samples(self) -> None:
         with writing(self.out):
@@ -131,7 +149,7 @@ class RunFolder:
 
 def _difference(name: str, value: object) -> str:
     if name == "data":
-        return "other slides, pixel sizes or held-out tissue"
+        return "other slides, pixel sizes, transforms or held-out tissue"
     if name in ("init", "model"):
         return f"{'another' if value else 'no'} {flag(name)}"
     return f"no {flag(name)}" if value is None else flag(name) if value is True else f"{flag(name)} {value}"

@@ -22,6 +22,11 @@ UNCHECKED = (
     "Marker placement is unchecked: no serial section was held out. Unpaired training can look right and "
     "stain the wrong tissue. Train with --pairs, or compare with real sections by virtstain eval."
 )
+SEEN_BEFORE = (
+    "The starting model was trained on a slide that is held out here. "
+    "Unless it held out the same tissue, the "
+    "scores are too good."
+)
 
 
 def faults(scores: Scores) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """Which files to learn from: named ones, folders, the trainA/trainB layout, and tables."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,13 +7,11 @@ from pathlib import Path
 from virtstain.errors import SlideError, TableError, UsageError
 from virtstain.files import Paths, as_paths
 from virtstain.geometry import Box, whole_numbers
-from virtstain.slides.finding import is_collection, slides_under
+from virtstain.slides.finding import is_collection, pixel_size, slides_under
 from virtstain.slides.writers.formats import stem_of
 from virtstain.tables import PATIENT_COLUMNS, Row, Table, is_table, name_key, read_table
 
 _SPLITS = {"train": False, "training": False} | dict.fromkeys(("val", "valid", "validation", "test"), True)
-_PLACE_IN_NAME = (r"[\W_]+[xy][=_-]?\d+.*", r"([\W_]+[a-z]?\d+)+\W*$", r"\d+$")
-"""How a tile's name ends, after its slide's. The first that matches is taken."""
 
 
 @dataclass(frozen=True)
@@ -26,16 +23,6 @@ class Entry:
     """All of it, or a region in level-0 pixels."""
     folder: Path | None = None
     """The named folder that it was found in."""
-
-    def group(self, is_tile: bool) -> str:
-        """What stays on one side of the split: a patient, a subfolder, a slide, or one slide's tiles."""
-        if self.patient is not None:
-            return name_key(self.patient)
-        if self.folder not in (None, self.path.parent):
-            return name_key(self.path.relative_to(self.folder or "").parts[0])
-        name = name_key(stem_of(self.path))
-        places = (found for pattern in _PLACE_IN_NAME if is_tile and (found := re.search(pattern, name)))
-        return next((name[: place.start()] for place in places), name)
 
 
 @dataclass(frozen=True)
@@ -58,13 +45,15 @@ class Listing:
 
 
 def list_slides(given: Paths | None) -> list[Entry]:
-    """Slides, folders of slides or tiles, and tables with the column `slide`."""
+    """Slides, folders of slides or tiles, and tables with a column `slide`. Of trainA and trainB, side A."""
     entries = []
     for path in as_paths(given):
         if is_table(path):
             table = read_table(path, ("slide",))
             patient = table.first_used(PATIENT_COLUMNS)
             entries += [_entry(path, row, "slide", patient) for row in table.rows]
+        elif layout := _cyclegan_layout(path):
+            entries += layout[0]
         elif is_collection(path):
             if not (found := slides_under(path)):
                 raise SlideError(f"{path} holds no slides or images. Check the path.")
@@ -90,6 +79,8 @@ def list_both(source: Paths | None, target: Paths | None, pairs: Path | None, al
         raise UsageError(
             "Give --source and --target, or --pairs, or a --source that holds trainA and trainB."
         )
+    if both := {e.path.resolve() for e in listing.sources} & {e.path.resolve() for e in listing.targets}:
+        raise UsageError(f"{min(both)} is both a source and a target. Check the two lists.")
     return listing
 
 
@@ -153,7 +144,6 @@ def _read_pairs(path: Path) -> Listing:
 
 
 def _entry(table: Path, row: Row, column: str, patient: str | None) -> Entry:
-    sizes = [name for name in (f"{column}_mpp", "slide_mpp", "mpp") if row.text(name)]
     if (split := row.text("split").lower() or "train") not in _SPLITS:
         raise TableError(f"{row.where}: split is {row.text('split')!r}. Use train or validation.")
     held_out: bool | Box = _SPLITS[split]
@@ -161,5 +151,5 @@ def _entry(table: Path, row: Row, column: str, patient: str | None) -> Entry:
         if (numbers := whole_numbers(row.text("holdout"), 4)) is None:
             raise TableError(f"{row.where}: holdout is {row.text('holdout')!r}. Give X Y WIDTH HEIGHT.")
         held_out = Box(*numbers)
-    mpp = row.number(sizes[0]) if sizes else None
+    mpp = pixel_size(row, f"{column}_mpp")
     return Entry(row.path(column, table.parent), mpp, row.filled(patient) if patient else None, held_out)

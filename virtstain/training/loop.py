@@ -66,6 +66,11 @@ class Loop(Generic[B]):
         try:
             self._steps(checkpoint, check_every)
         except (RuntimeError, MemoryError) as error:
+            if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+                cause = str(error).strip().partition("\n")[0]
+                raise DeviceError(
+                    f"torch cannot compile the step here ({cause}). Pass --no-compile."
+                ) from error
             if not is_out_of_memory(error):
                 raise
             raise DeviceError(

@@ -38,8 +38,8 @@ class Objective(nn.Module):
         self.critics = nn.ModuleList(critics)
         self._generate, self._judge = self.generate, self.judge
         if compiled:
-            # On a GPU this mode records CUDA graphs, forward and backward.
-            mode = "reduce-overhead" if ranks.target.device.type == "cuda" else None
+            # This mode records CUDA graphs, forward and backward. torch has open faults in those under DDP.
+            mode = "reduce-overhead" if ranks.target.device.type == "cuda" and ranks.count == 1 else None
             self._generate = torch.compile(self.generate, dynamic=False, mode=mode)
             self._judge = torch.compile(self.judge, dynamic=False, mode=mode)
 

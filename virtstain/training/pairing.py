@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from virtstain.errors import RegistrationError
-from virtstain.files import digest, write_whole
+from virtstain.files import digest, fingerprint, write_whole
 from virtstain.registration.align import align
 from virtstain.registration.overlay import overlay_picture
 from virtstain.registration.storage import load_transform, save_transform
@@ -32,6 +32,9 @@ def pair_up(
         if source is None or target is None:
             continue
         source.partner, target.partner = target, source
+        source.given_transform = (
+            fingerprint([pair.transform]) if pair.transform and pair.transform.is_file() else ""
+        )
         try:
             if aligned and pair.transform is None:
                 _take_as_aligned(source, target)

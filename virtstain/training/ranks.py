@@ -34,7 +34,10 @@ class Ranks:
     def share(self, total: int) -> range:
         """This process's part of a batch."""
         if total % self.count:
-            raise UsageError(f"A batch of {total} cannot be divided between {self.count} processes.")
+            fitting = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
+            raise UsageError(
+                f"A batch of {total} cannot be divided between {self.count} processes. Use {fitting}."
+            )
         return range(self.rank * total // self.count, (self.rank + 1) * total // self.count)
 
     def from_leader(self, work: Callable[[], T]) -> T:

@@ -18,6 +18,7 @@ from virtstain.slides.mask import CELL
 from virtstain.slides.slide import open_among, open_slide
 from virtstain.slides.tissue import find_tissue, glass_level
 from virtstain.threads import ahead
+from virtstain.training.grouping import UNKNOWN, groups_of
 from virtstain.training.listing import Entry
 from virtstain.training.options import Reporter
 
@@ -40,6 +41,7 @@ class Scan:
     side: int
     fingerprint: str
     is_tile: bool = False
+    group: str = UNKNOWN
 
 
 @dataclass(eq=False)
@@ -58,13 +60,11 @@ class Section:
     """Where the partner shows the same tissue."""
     glass: float = 245
     """The green of its glass. A tile may show none, so a usual value stands for it."""
+    given_transform: str = ""
+    """The fingerprint of the user's own, for a source."""
     partner: Section | None = field(default=None, repr=False)
     to_partner: Direction | None = field(default=None, repr=False)
     """None if the two are aligned as they are."""
-
-    @property
-    def group(self) -> str:
-        return self.scan.entry.group(self.scan.is_tile)
 
 
 def read_headers(entries: Sequence[Entry], slide_mpp: float | None, reporter: Reporter) -> list[Scan]:
@@ -98,7 +98,11 @@ def read_headers(entries: Sequence[Entry], slide_mpp: float | None, reporter: Re
     if errors:
         reporter.warn(f"{len(errors)} files are not used. " + " ".join(map(str, errors[:5])))
     many = sum(scan.side <= SMALL for scan in scans) >= _MANY
-    return [replace(scan, is_tile=many and scan.side <= SMALL) for scan in scans]
+    tiles = [many and scan.side <= SMALL for scan in scans]
+    groups = groups_of([scan.entry for scan in scans], tiles)
+    return [
+        replace(s, is_tile=tile, group=group) for s, tile, group in zip(scans, tiles, groups, strict=True)
+    ]
 
 
 def natural_mpp(scans: Sequence[Scan]) -> float:

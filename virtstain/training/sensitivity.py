@@ -70,7 +70,7 @@ def sensitivity(
 ) -> Sensitivity:
     """Probe each model on random tiles of `slides`: the same ones, for models of one pixel size.
 
-    The folder `out` gets the table and the plots.
+    The folder `out` gets the table and the plots. It runs in fp32: small errors drown in bf16's rounding.
     """
     options, reporter = options or SensitivityOptions(), Reporter(progress)
     given = [models] if isinstance(models, Model | str | PathLike) else models
@@ -80,19 +80,22 @@ def sensitivity(
     if out is not None:
         _check_folder(Path(out), options.overwrite, [e.folder or e.path for e in entries], loaded)
     target, scans = (
-        choose_target(options.device, options.precision),
+        choose_target(options.device, options.precision or "fp32"),
         read_headers(entries, options.slide_mpp, reporter),
     )
     sections = {mpp: survey(scans, mpp, reporter) for mpp in dict.fromkeys(m.card.mpp for m in loaded)}
-    for section in (section for group in sections.values() for section in group):
-        section.held[:] = False
+    everyone = [section for group in sections.values() for section in group]
+    if is_marked := any(section.held.any() for section in everyone):
+        reporter.say("Only the tissue that is marked as held out is probed.")
+        for section in everyone:
+            section.held = ~section.held
     places = dict(
         zip(sections, find_places(list(sections.values()), options.tile_size, PAPER_TILE), strict=True)
     )
     responses: list[Response] = []
     with Shelf() as shelf:
         for name, model in zip(_names(loaded), loaded, strict=True):
-            if {scan.fingerprint for scan in scans} & set(model.card.training_data.slides):
+            if not is_marked and {scan.fingerprint for scan in scans} & set(model.card.training_data.slides):
                 reporter.warn(f"{name} was trained on some of these slides. The paper uses test slides.")
             cutter = Cutter(places[model.card.mpp], shelf, reporter)
             responses += _probe(name, model, cutter, target, options)

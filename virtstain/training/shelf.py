@@ -1,5 +1,6 @@
 """Reading sections at random, with a bounded number of them open."""
 
+import os
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -16,8 +17,9 @@ from virtstain.slides.view import View
 from virtstain.training.sections import Section
 
 BUDGET = 4 << 30
-_OPEN_FILE = BUDGET // 200
-"""What a pyramid counts as, so that at most 200 are open. A plain image counts as its decoded bytes."""
+_OPEN_FILE = BUDGET // min(os.sysconf("SC_OPEN_MAX") * 3 // 4 if hasattr(os, "sysconf") else 400, 2000)
+"""What a pyramid counts as, so that open files stay within the limit.
+A plain image counts as its decoded bytes."""
 
 
 class Shelf:
@@ -26,6 +28,7 @@ class Shelf:
     def __init__(self) -> None:
         self._views: OrderedDict[Section, View] = OrderedDict()
         self._users, self._bytes, self._lock = Counter[Section](), 0, threading.Lock()
+        self._opening = [threading.Lock() for _ in range(61)]
 
     def read(self, section: Section, box: Box, outside: Literal["edge", "reflect"] = "reflect") -> Pixels:
         with self._open(section) as view:
@@ -42,15 +45,19 @@ class Shelf:
     @contextmanager
     def _open(self, section: Section) -> Iterator[View]:
         with self._lock:
-            if section not in self._views:
-                self._views[section] = open_slide(section.scan.entry.path, section.slide_mpp).at(section.mpp)
-                self._bytes += _weight(self._views[section])
-            self._views.move_to_end(section)
             self._users[section] += 1
-            view = self._views[section]
-            while self._bytes > BUDGET and not self._users[next(iter(self._views))]:
-                self._close_oldest()
         try:
+            # Outside the shelf's lock, so that other sections can be read meanwhile.
+            with self._opening[hash(section) % len(self._opening)]:
+                view = self._views.get(section) or open_slide(section.scan.entry.path, section.slide_mpp).at(
+                    section.mpp
+                )
+                with self._lock:
+                    self._bytes += 0 if section in self._views else _weight(view)
+                    self._views[section] = view
+                    self._views.move_to_end(section)
+                    while self._bytes > BUDGET and not self._users[next(iter(self._views))]:
+                        self._close_oldest()
             yield view
         finally:
             with self._lock:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,7 +33,7 @@ from virtstain.training.export import Exporter, name_for
 from virtstain.training.folder import RunFolder, what_is_asked
 from virtstain.training.listing import Listing, list_both, with_holdout
 from virtstain.training.loop import Loop
-from virtstain.training.options import OnEvent, Preset, Reporter, TrainOptions, TrainResult
+from virtstain.training.options import OnEvent, Preset, Reporter, Scores, TrainOptions, TrainResult
 from virtstain.training.ranks import Ranks, joined
 from virtstain.training.recipes import PRESETS, Recipe, choose_recipe
 from virtstain.training.shelf import Shelf
@@ -57,13 +58,10 @@ def train(
     started, options = time.perf_counter(), options or TrainOptions()
     listing = list_both(source, target, Path(pairs) if pairs else None, options.aligned)
     listing.sources = with_holdout(listing.sources, options.holdout)
-    given, folder = _models_to_start_from(options), RunFolder(Path(out), options.overwrite)
+    given, folder = _models_to_start_from(options), RunFolder(Path(out), options)
     inputs = [*listing.inputs, *(model.folder / CARD_FILE for model in given)]
-    with (
-        joined(options.device, options.precision) as ranks,
-        folder.locked(inputs, ranks.is_leader),
-        Shelf() as shelf,
-    ):
+    with joined(options.device, options.precision) as ranks, ExitStack() as held, Shelf() as shelf:
+        ranks.from_leader(lambda: held.enter_context(folder.locked(inputs)))
         reporter = Reporter(progress if ranks.is_leader else None)
         job = _Job(options, given, folder, ranks, shelf, reporter)
         result = job.run(*ranks.from_leader(lambda: job.prepare(listing)))
@@ -104,7 +102,7 @@ class _Job:
         mpp = options.mpp or (start.mpp if start else None)
         data = two_stains(listing, options, mpp, self.folder.inner / "transforms", self.reporter)
         asked = what_is_asked(options, data=data.identity, init=start and start.weights_sha256)
-        if (checkpoint := self.folder.earlier("train", asked)) is not None:
+        if (checkpoint := self.folder.earlier("train", asked, self.reporter)) is not None:
             return data, checkpoint
         usual = PRESETS[Preset(options.preset)].crop_size
         places = find_places((data.sources, data.targets), options.crop_size, usual)
@@ -122,7 +120,7 @@ class _Job:
         if not finished:
             self._train(checkpoint)
         scores = self.ranks.from_leader(lambda: checkpoint.run.checks[-1].scores)
-        for concern in health.concerns(scores, self.chromogens):
+        for concern in self._concerns(scores):
             self.reporter.warn(concern)
         return TrainResult(
             status="up-to-date" if finished else "done",
@@ -137,6 +135,11 @@ class _Job:
             seconds=0,
             warnings=tuple(self.reporter.warnings),
         )
+
+    def _concerns(self, scores: Scores) -> list[str]:
+        seen = set(self.given[0].card.training_data.slides if self.given else ())
+        leaks = any(section.held.any() and section.scan.fingerprint in seen for section in self.data.sources)
+        return health.concerns(scores, self.chromogens) + [health.SEEN_BEFORE] * leaks
 
     def _train(self, checkpoint: Checkpoint) -> None:
         recipe, ranks, device = self.recipe, self.ranks, self.ranks.target.device
@@ -235,7 +238,7 @@ class _Job:
     def _finish(self, last: Check) -> None:
         general = "It has no clinical validity, and is untested on other laboratories, scanners and tissues."
         scored = f"Held-out scores ({self.data.held_out}): {health.summary(last.scores, self.chromogens)}."
-        limits = [scored, *health.concerns(last.scores, self.chromogens), general]
+        limits = [scored, *self._concerns(last.scores), general]
         reverse = ["It was trained beside the forward model, and was not scored.", general]
         there, back = (
             calibrating(side, self.shelf, self.ranks.target, self.reporter)

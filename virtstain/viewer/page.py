@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from virtstain.pictures.unfamiliarity import RAMP, overlay_pixels
 from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.provenance import Quality
 from virtstain.viewer.layout import Group, Pane
 from virtstain.viewer.pyramid import TILE, halvings
 from virtstain.viewer.roles import Member
-from virtstain.viewer.unfamiliarity import RAMP, overlay_pixels
 
 _VERDICTS = {
     "passed": "Checks passed",

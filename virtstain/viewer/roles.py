@@ -1,6 +1,5 @@
 """Opening the slides, and telling the source from the virtual and the real ones."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from virtstain.errors import UsageError
-from virtstain.files import StrPath
+from virtstain.files import StrPath, as_paths
 from virtstain.slides.provenance import ModelUsed, Origin
 from virtstain.slides.slide import Slide, open_among
 from virtstain.viewer.options import ViewOptions
@@ -35,19 +34,15 @@ class Member:
         return self.slide.provenance.source if self.slide.provenance else None
 
 
-def listed(paths: StrPath | Sequence[StrPath] | None) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths or ()]
-
-
 def open_members(
     slides: StrPath | Sequence[StrPath], options: ViewOptions, opened: ExitStack
 ) -> list[Member]:
     """Every slide, in the order of the roles. `opened` closes them."""
     by_role: dict[Role, list[Path]] = {
-        "source": listed(options.source),
-        "virtual": listed(options.virtual),
-        "real": listed(options.real),
-        "slide": listed(slides),
+        "source": as_paths(options.source),
+        "virtual": as_paths(options.virtual),
+        "real": as_paths(options.real),
+        "slide": as_paths(slides),
     }
     named = [(role, path) for role, paths in by_role.items() for path in paths]
     if not named:

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
-from virtstain.files import StrPath
+from virtstain.files import StrPath, as_paths
 from virtstain.registration.storage import load_transform
 from virtstain.viewer.app import Site
 from virtstain.viewer.layout import lay_out
 from virtstain.viewer.options import ViewOptions
 from virtstain.viewer.page import Shown, describe, render_page
-from virtstain.viewer.roles import listed, open_members
+from virtstain.viewer.roles import open_members
 from virtstain.viewer.server import HOST, Server, listen
 from virtstain.viewer.tiles import Tiles
 
@@ -60,7 +60,7 @@ def view(
         listener = resources.enter_context(listen(options.port))
         port = listener.getsockname()[1]
         members = open_members(slides, options, resources)
-        groups = lay_out(members, {file: load_transform(file) for file in listed(options.transform)})
+        groups = lay_out(members, {file: load_transform(file) for file in as_paths(options.transform)})
         panes, shown = [pane for group in groups for pane in group.panes], describe(groups)
         tiles = [Tiles(pane, warn) for pane in panes]
         site = Site(render_page(panes, shown), tiles)

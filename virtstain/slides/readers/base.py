@@ -130,6 +130,8 @@ def over_white(rgba: Pixels) -> Pixels:
 
 def is_dark_field(overview: Pixels) -> bool:
     """Whether a whole slide is mostly black, with no bright glass, but not simply blank."""
+    if (overview[..., 1] < 40).mean() <= 0.5:
+        return False
     return bool(
         (overview.max(2) < 40).mean() > 0.5 and (overview.min(2) > 150).mean() < 0.002 and overview.max() > 10
     )

@@ -1,5 +1,8 @@
 """Scanners' own formats, through OpenSlide."""
 
+import os
+import re
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,8 @@ from virtstain.geometry import Box
 from virtstain.slides.readers.base import Level, Pixels, PixelSize, Reader, is_dark_field, over_white
 
 _NDPI_FILTER_SET = 65434
+_SERIES = re.compile(rb"\x20\0\x0e\0.{4}([0-9.]+)[\0 ]?\x20\0", re.DOTALL)
+"""The tag (0020,000E) where another of its group follows, and so not in a reference to another series."""
 
 
 def vendor_of(path: Path) -> str | None:
@@ -60,9 +65,10 @@ class VendorReader(Reader):
         if vendor == "mirax":
             return [self.path.with_suffix("")]
         if vendor == "dicom":
-            series = properties["dicom.SeriesInstanceUID"].encode()
-            siblings = (f for f in sorted(self.path.parent.iterdir()) if f.is_file() and f != self.path)
-            return [file for file in siblings if _names_series(file, series)]
+            files = _series_in(self.path.parent, *_state(self.path.parent))
+            return [
+                file for file in files.get(properties["dicom.SeriesInstanceUID"], ()) if file != self.path
+            ]
         named = (value for key, value in sorted(properties.items()) if key.startswith("hamamatsu.ImageFile"))
         return [self.path.parent / name for name in named]
 
@@ -79,7 +85,25 @@ class VendorReader(Reader):
         )
 
 
-def _names_series(file: Path, series: bytes) -> bool:
+def dicom_series(file: Path) -> str | None:
+    """None unless it is a DICOM file."""
+    if not (file.is_file() and os.access(file, os.R_OK)):
+        return None
     with file.open("rb") as stream:
-        header = stream.read(1 << 16)
-    return header[128:132] == b"DICM" and series in header
+        if stream.read(132)[128:] != b"DICM":
+            return None
+        found = _SERIES.search(stream.read(1 << 16))
+    return found[1].decode() if found else None
+
+
+def _state(folder: Path) -> tuple[int, int]:
+    return folder.stat().st_mtime_ns, hash(frozenset(os.listdir(folder)))  # noqa: PTH208
+
+
+@lru_cache(4)
+def _series_in(folder: Path, *_: int) -> dict[str | None, list[Path]]:
+    """Kept while the folder is unchanged: it may hold a whole study."""
+    series: dict[str | None, list[Path]] = {}
+    for file in sorted(folder.iterdir()):
+        series.setdefault(dicom_series(file), []).append(file)
+    return series
