@@ -1,12 +1,39 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+from tests.cohort.cohorts import slides, table
+from virtstain import CohortOptions
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def printed(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
 
 def test_stain_and_score(tmp_path):
-    script = Path(__file__).parent.parent / "examples/stain_and_score.py"
-    printed = subprocess.run(
-        [sys.executable, script, tmp_path], capture_output=True, text=True, check=True
-    ).stdout
-    assert printed.startswith("CW-SSIM 0.")
+    assert printed(sys.executable, EXAMPLES / "stain_and_score.py", tmp_path).startswith("CW-SSIM 0.")
     assert (tmp_path / "report/report.html").is_file()
+
+
+def test_a_barely_trained_model_does_not_replace_the_built_in_one(shared, tmp_path):
+    script, size = EXAMPLES / "retrain_he_ck7.py", ("--preset", "tiny", "--width", 4, "--steps", 3)
+    lines = printed(sys.executable, script, shared / "data/sections", tmp_path, *size).splitlines()
+    print(lines)
+    assert [line.split()[0] for line in lines] == ["built-in:", "retrained:", "Keep"]
+
+
+def test_a_job_of_the_slurm_array_stains_its_shard(tiny, tmp_path):
+    slides(tmp_path / "in", *(f"{n}.tif" for n in range(16)))
+    job = {
+        "SLURM_ARRAY_TASK_ID": "3",
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    arguments = tmp_path / "in", tmp_path / "out", "--model", tiny["fixed"]
+    printed("bash", EXAMPLES / "cohort.sbatch", *arguments, env=os.environ | job)
+    done = {name for name, row in table(tmp_path / "out/summary.csv").items() if row["status"] == "done"}
+    assert done == {str(n) for n in range(16) if CohortOptions(shard="3/8").is_in_shard(str(n))} != set()

@@ -301,6 +301,18 @@ def test_marker_area_is_reported_by_slide_and_region(tmp_path):
     assert (float(holed["tissue_mm2"]), holed["dab_positive_mm2"]) == (pytest.approx(0.3, rel=0.03), "0")
 
 
+def test_tissue_is_counted_in_the_source_and_inside_a_given_mask(tmp_path):
+    generator = identity_generator()
+    generator.head.bias += 9
+    model, mask = save_generator(tmp_path / "white", generator), np.zeros((32, 64), np.uint8)
+    mask[:, 16:32] = 255
+    Image.fromarray(mask).save(tmp_path / "mask.png")
+    slide = write_tiff(tmp_path / "s.tif", tissue(1024, 512))
+    for out, options, share in (("a", {}, 1), ("b", {"mask": tmp_path / "mask.png"}, 0.25)):
+        (record,) = run(slide, tmp_path / out, model, **options).slides
+        assert record.areas.tissue_mm2 == pytest.approx(share * 1.024 * 0.512, rel=0.02)
+
+
 def test_a_dry_run_foretells_the_run_and_writes_nothing(tiny, small_slide, long_slide, tmp_path):
     (tmp_path / "empty.svs").touch()
     given, out = [small_slide, long_slide, tmp_path / "empty.svs"], tmp_path / "out"

@@ -1,31 +1,40 @@
 """How much of a virtual slide is marker-positive, in all and in each annotated area."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import cv2
 import numpy as np
 
 from virtstain.cohort.records import Areas
 from virtstain.geometry import Box
+from virtstain.inference.run import Run
 from virtstain.metrics.markers import GRAIN, THRESHOLD, Unmixer, tissue_in
-from virtstain.modelstore.card import Card
+from virtstain.registration.resample import resample
+from virtstain.registration.warp import Scaling
 from virtstain.slides.geojson import Polygon, Region, bounding_box
+from virtstain.slides.mask import CELL
 from virtstain.slides.slide import open_slide
+from virtstain.slides.tissue import glass_level
 from virtstain.threads import ahead
 
 _CHUNK, _OVERLAP = 1024, 32
 _SUBPIXEL_BITS = 4
 
 
-def measure_areas(output: Path, card: Card, regions: Sequence[Region]) -> tuple[Areas, ...]:
-    """The whole slide's first. They are counted on the output's level that is `GRAIN` times smaller."""
+def measure_areas(run: Run, regions: Sequence[Region]) -> tuple[Areas, ...]:
+    """Of a finished run; the whole slide's first. They are counted in squares of `GRAIN` pixels.
+
+    Tissue is found in the source, since a model may make it as pale as glass.
+    """
+    card, output, source_glass = run.stainer.model.card, run.output.path, glass_level(run.slide.thumbnail)
     unmix, glass = Unmixer(card.chromogens) if card.chromogens else None, card.glass_rgb
+    given_mask = None if isinstance(run.options.mask, bool) else run.mask
     with open_slide(output) as slide:
         assert slide.provenance is not None
         assert slide.provenance.source is not None
         view, origin = slide.scaled(GRAIN), slide.provenance.source
         step = origin.downsample * view.downsample
+        source = run.slide.scaled(step)
         shapes = [
             [[(ring - (origin.x, origin.y)) / step for ring in polygon] for polygon in r.polygons]
             for r in regions
@@ -38,14 +47,22 @@ def measure_areas(output: Path, card: Card, regions: Sequence[Region]) -> tuple[
                 np.zeros((1 + len(regions), 1 + len(card.chromogens))),
                 chunk.grow(_OVERLAP).clip(view.bounds),
             )
-            pixels = view.read(wide)
-            tissue = tissue_in(np.minimum.reduce(cv2.split(pixels)), min(glass))[chunk.within(wide)]
+            pixels = resample(source, Scaling(origin.x, origin.y, step), wide)
+            tissue = tissue_in(np.minimum.reduce(cv2.split(pixels)), source_glass)[chunk.within(wide)]
+            if given_mask is not None:
+                rows, columns = (
+                    ((np.arange(s.start, s.stop) * GRAIN + start) // CELL).clip(max=cells - 1)
+                    for s, start, cells in zip(
+                        chunk.slices, (run.area.y, run.area.x), given_mask.grid.shape, strict=True
+                    )
+                )
+                tissue &= given_mask.grid[np.ix_(rows, columns)] > 0
             if not tissue.any():
                 return counts
             layers = tissue[..., None]
             if unmix is not None:
                 layers = np.dstack(
-                    (tissue, layers & (unmix(pixels[chunk.within(wide)], glass[1], grain=1) > THRESHOLD))
+                    (tissue, layers & (unmix(view.read(chunk), glass[1], grain=1) > THRESHOLD))
                 )
             counts[0] = [np.count_nonzero(layers[..., n]) for n in range(layers.shape[2])]
             for number, (polygons, box) in enumerate(zip(shapes, boxes, strict=True), 1):

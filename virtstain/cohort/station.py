@@ -24,7 +24,7 @@ from virtstain.modelstore.model import Model
 from virtstain.nets.devices import choose_target
 from virtstain.pictures.unfamiliarity import draw_unfamiliarity
 from virtstain.slides.encoding import picture_bytes
-from virtstain.slides.geojson import read_regions
+from virtstain.slides.geojson import Region, read_regions
 from virtstain.slides.provenance import Quality
 from virtstain.slides.slide import open_slide, record_of
 from virtstain.slides.writers.formats import Format
@@ -141,7 +141,10 @@ class Station:
                 tell(Progress("mask"))
                 run.prepare()
                 waited = self._network.submit(stain, time.perf_counter()).result()
-            source = run.slide.fingerprint
+            run.closing.close()
+            return self._record(member, run, regions, started + waited)
+
+    def _record(self, member: Member, run: Run, regions: list[Region], started: float) -> SlideRecord:
         result, card, written = run.result, self.stainer.model.card, record_of(run.result.output)
         job, earlier = written.job if written else "", Records(self._order.out).read(member.name)
         facts: dict[str, object] = {
@@ -159,18 +162,18 @@ class Station:
                 for name in ("model", "caveat", "device", "stained_pixels", "resumed_pixels")
             }
             facts |= {
-                "fingerprint": source,
+                "fingerprint": run.slide.fingerprint,
                 "output": result.output.name,
                 "job": job,
                 "quality": result.quality and result.quality.model_copy(update={"map": None}),
                 "picture": _picture(result.output, result.quality),
-                "seconds": time.perf_counter() - started - waited,
+                "seconds": time.perf_counter() - started,
             }
         colours, drawn = digest(card.chromogens, card.glass_rgb), member.annotations
         measured = colours + (fingerprint([drawn]) if drawn else "")
         # Without annotations, those of an earlier run stand.
         if not str(facts.get("measured", "")).startswith(measured):
-            whole, *parts = measure_areas(result.output, card, regions)
+            whole, *parts = measure_areas(run, regions)
             facts |= {"areas": whole, "regions": parts, "measured": measured}
         record = SlideRecord.model_validate(facts)
         missed = bool(drawn) and not any(region.tissue_mm2 for region in record.regions)
