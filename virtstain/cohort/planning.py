@@ -24,6 +24,7 @@ from virtstain.slides.geojson import read_regions
 from virtstain.slides.mask import CELL
 
 _TRIAL_SIDE = {"cpu": 1024, "cuda": 8192}
+_PREVIEW_BYTES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,10 @@ def plan_cohort(
         if progress is not None:
             progress(CohortProgress(member.name, 0, 0, len(plans), len(setup.members)))
     seconds, size = _rates(station, setup, plans)
-    plans = [replace(p, seconds=p.seconds + p.pixels * seconds, bytes=round(p.pixels * size)) for p in plans]
+    plans = [
+        replace(p, seconds=p.seconds + p.pixels * seconds, bytes=p.bytes + round(p.pixels * size))
+        for p in plans
+    ]
     devices = tuple(setup.devices or [str(station.stainer.target.device)])
     free = shutil.disk_usage(
         next(path for path in (setup.order.out, *setup.order.out.parents) if path.exists())
@@ -98,7 +102,16 @@ def _survey(station: Station, member: Member) -> SlidePlan:
             tissue = min(area, run.area.area) * (run.view.mpp / 1000) ** 2
     except Exception as error:
         return SlidePlan(member.name, member.path, "failed", failure(member, error).error)
-    return SlidePlan(member.name, member.path, "to-do", "", tissue, pixels, time.perf_counter() - started)
+    return SlidePlan(
+        member.name,
+        member.path,
+        "to-do",
+        "",
+        tissue,
+        pixels,
+        time.perf_counter() - started,
+        _PREVIEW_BYTES * run.options.preview,
+    )
 
 
 def _rates(station: Station, setup: Setup, plans: list[SlidePlan]) -> tuple[float, float]:
