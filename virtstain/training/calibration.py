@@ -79,7 +79,12 @@ def calibrating(
 
     def measure(model: Model) -> Familiarity | None:
         if (found := familiarity_of(model, sections, shelf, target, reporter, teacher)) is None:
-            reporter.warn(f"{TOO_LITTLE} infer cannot point out unfamiliar tissue for {model.card.name}.")
+            whose = " Only what the teacher finds familiar counts." * bool(
+                teacher and teacher.card.familiarity
+            )
+            reporter.warn(
+                f"{TOO_LITTLE}{whose} infer cannot point out unfamiliar tissue for {model.card.name}."
+            )
         return found
 
     return measure
@@ -97,11 +102,8 @@ def familiarity_of(
 
     A student is no better than its `teacher`, so tissue that the teacher finds unfamiliar is left out.
     """
-    known = (
-        teacher
-        and teacher.card.familiarity
-        and (ArrayStainer(teacher, target), teacher.card.familiarity.cloud())
-    )
+    cloud = teacher.card.familiarity.cloud() if teacher and teacher.card.familiarity else None
+    judge = ArrayStainer(teacher, target) if teacher and cloud else None
     stainer, fields = ArrayStainer(model, target), []
     for size in (2 * SQUARE, SQUARE):
         fields = [field for section in sections for field in grid_fields(section, ~section.held, size)]
@@ -120,11 +122,9 @@ def familiarity_of(
     with ahead(read, fields) as results:
         for number, (field, fold, pixels) in enumerate(zip(fields, _folds(fields), results, strict=True), 1):
             if pixels is not None:
-                features.append(stainer.features(pixels, CONTEXT, field.section.glass))
-                if known:
-                    features[-1] = features[-1][
-                        known[1].ratios(known[0].features(pixels, CONTEXT, field.section.glass)) <= 1
-                    ]
+                seen = pixels, CONTEXT, field.section.glass
+                familiar = cloud.ratios(judge.features(*seen)) <= 1 if cloud and judge else slice(None)
+                features.append(stainer.features(*seen)[familiar])
                 folds += [fold] * len(features[-1])
             reporter.advance("Measuring the training tissue", number, len(fields))
     if len(folds) < LEAST_SQUARES or len(set(folds)) < 2:
