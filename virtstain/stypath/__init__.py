@@ -1,0 +1,1 @@
+"""StyPath (Cicalese et al. 2020): style transfer as augmentation, and the experiment that tests it."""
