@@ -23,9 +23,18 @@ if TYPE_CHECKING:
     from virtstain.registration.run import register as register
     from virtstain.registration.storage import load_transform as load_transform
     from virtstain.reports.evaluation import save_report as save_report
+    from virtstain.reports.stypath import save_stypath_report as save_stypath_report
     from virtstain.slides.samples.specimen import Specimen as Specimen
     from virtstain.slides.samples.write import write_sample as write_sample
     from virtstain.slides.slide import open_slide as open_slide
+    from virtstain.stypath.arrays import style_transfer as style_transfer
+    from virtstain.stypath.augment import stypath_augment as stypath_augment
+    from virtstain.stypath.backbone import load_backbone as load_backbone
+    from virtstain.stypath.classifier import load_classifier as load_classifier
+    from virtstain.stypath.experiment import stypath_eval as stypath_eval
+    from virtstain.stypath.options import AugmentOptions as AugmentOptions
+    from virtstain.stypath.options import ExperimentOptions as ExperimentOptions
+    from virtstain.stypath.options import StyleOptions as StyleOptions
 
 _HOMES = {
     "VirtstainError": "errors",
@@ -48,6 +57,15 @@ _HOMES = {
     "Specimen": "slides.samples.specimen",
     "write_sample": "slides.samples.write",
     "open_slide": "slides.slide",
+    "save_stypath_report": "reports.stypath",
+    "style_transfer": "stypath.arrays",
+    "stypath_augment": "stypath.augment",
+    "load_backbone": "stypath.backbone",
+    "load_classifier": "stypath.classifier",
+    "stypath_eval": "stypath.experiment",
+    "AugmentOptions": "stypath.options",
+    "ExperimentOptions": "stypath.options",
+    "StyleOptions": "stypath.options",
 }
 __all__ = list(_HOMES)
 

@@ -6,6 +6,9 @@ import typer
 
 from virtstain import __version__
 from virtstain.cli import evaluate, infer, info, mask, models, register, sample
+from virtstain.cli.stypath_augment import stypath_augment
+from virtstain.cli.stypath_eval import stypath_eval
+from virtstain.cli.stypath_predict import stypath_predict
 
 app = typer.Typer(
     help="Seamless whole-slide virtual staining. For research only: every output is synthetic.",
@@ -21,6 +24,9 @@ app.command()(register.register)
 app.command()(info.info)
 app.command()(mask.mask)
 app.command()(sample.sample)
+app.command()(stypath_augment)
+app.command()(stypath_eval)
+app.command()(stypath_predict)
 app.add_typer(models.app, name="models")
 
 
