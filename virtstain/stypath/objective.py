@@ -59,12 +59,11 @@ class Features:
     def backward(self, index: int, gradient: Bands, below: _Layer) -> Bands:
         """From the gradient of layer `index`'s features to that of the features `below`."""
         gradient = _convolve(gradient, self._backward[index])
-        through_relu = torch.ops.aten.threshold_backward
         if not below.pooled:
-            return [through_relu(g, band, 0) for g, band in zip(gradient, below.features, strict=True)]
+            return [_through_relu(g, band) for g, band in zip(gradient, below.features, strict=True)]
         unpool = torch.ops.aten.max_pool2d_with_indices_backward
         return [
-            unpool(through_relu(g, values, 0), band, [2, 2], [2, 2], [0, 0], [1, 1], False, where)
+            unpool(_through_relu(g, values), band, [2, 2], [2, 2], [0, 0], [1, 1], False, where)
             for g, band, (values, where) in zip(gradient, below.features, below.pooled, strict=True)
         ]
 
@@ -127,6 +126,11 @@ def _convolve(bands: Bands, weight: Tensor, bias: Tensor | None = None) -> Bands
         for above, band, below in zip([edge, *rows], rows, [*rows[1:], edge], strict=False)
     )
     return [_channels_last(F.conv2d(window, weight, bias, padding=(0, 1))) for window in windows]
+
+
+def _through_relu(gradient: Tensor, features: Tensor) -> Tensor:
+    """In place, and in one pass."""
+    return torch.ops.aten.threshold_backward.grad_input(gradient, features, 0, grad_input=gradient)
 
 
 def _channels_last(x: Tensor) -> Tensor:

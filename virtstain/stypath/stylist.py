@@ -22,7 +22,7 @@ from virtstain.stypath.objective import Features, Objective
 from virtstain.stypath.options import StyleOptions
 from virtstain.threads import Behind, ahead
 
-_BAND_PIXELS = 1 << 16
+_BAND_PIXELS = 1 << 14
 """On a CPU. Larger tensors come fresh from the system each time, and fault on every page."""
 _BATCH_PIXELS = 1 << 21
 """On a GPU: 32 images of 256 px, in about 4 GB."""
