@@ -18,7 +18,7 @@ def draw_sheet(cells: Iterable[tuple[Pixels, str]], per_set: int) -> Pixels:
     drawn = []
     for pixels, caption in cells:
         cell = Image.new("RGB", (_SIDE, _LINE + _SIDE), "white")
-        ImageDraw.Draw(cell).text((0, 4), caption[:60].encode(errors="replace").decode(), "black", font)
+        ImageDraw.Draw(cell).text((0, 4), caption[:60], "black", font)
         cell.paste(ImageOps.contain(Image.fromarray(pixels), (_SIDE, _SIDE)), (0, _LINE))
         drawn.append(cell)
     set_width, row_height = per_set * (_SIDE + _GAP) + 4 * _GAP, _LINE + _SIDE + _GAP

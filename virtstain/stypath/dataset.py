@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from virtstain.files import StrPath
 from virtstain.slides.writers.formats import has_image_suffix
 from virtstain.stypath.folders import read_folders, visible_files
 from virtstain.stypath.images import Unreadable, inspect_image, is_synthetic
-from virtstain.stypath.labels import read_labels, read_listing
+from virtstain.stypath.labels import describes_images, read_labels
 from virtstain.stypath.options import DatasetOptions
 from virtstain.stypath.samples import Dataset, Sample, Skipped
 from virtstain.stypath.splits import TRAIN
@@ -35,7 +34,7 @@ def list_dataset(source: StrPath, options: DatasetOptions) -> Dataset:
         raise SlideError(f"{path} does not exist. Give a folder of images, or a labels CSV.")
     if path.is_file() and has_image_suffix(path):
         raise UsageError(f"{path} is one image. Give a folder of images, or a labels CSV.")
-    table = _table_in(path) if path.is_dir() else path
+    table = _table_in(path, options) if path.is_dir() else path
     if table is None:
         if options.label_column or options.group_column:
             raise UsageError(f"{path} holds no labels CSV, so it has no columns. Name the CSV itself.")
@@ -76,6 +75,8 @@ def check_images(dataset: Dataset, progress: Progress) -> Dataset:
 
 
 def _checked(sample: Sample) -> Sample | Skipped:
+    if sample.name.encode(errors="replace").decode() != sample.name:
+        return Skipped(sample.name, "has a name that is not UTF-8; rename it", is_failure=True)
     try:
         pixels, is_bare = inspect_image(sample.path)
     except Unreadable as error:
@@ -84,15 +85,18 @@ def _checked(sample: Sample) -> Sample | Skipped:
     return replace(sample, shape=(pixels.shape[0], pixels.shape[1]), digest=digest, is_bare=is_bare)
 
 
-def _table_in(folder: Path) -> Path | None:
-    """labels.csv, or else the one table that lists images. To ignore it might augment a test split."""
+def _table_in(folder: Path, options: DatasetOptions) -> Path | None:
+    """labels.csv, or else the one table that describes images. To ignore it might augment a test split."""
     tables = [
-        p for p in sorted(folder.iterdir()) if p.suffix.lower() in (".csv", ".tsv") and p.name[0] != "."
+        path
+        for path in sorted(folder.iterdir())
+        if path.suffix.lower() in (".csv", ".tsv") and not path.name.startswith((".", "~$"))
     ]
     found = [path for path in tables if path.stem.lower() == "labels"]
-    for path in [] if found else tables:
-        with suppress(TableError):
-            found += [path] if read_listing(path) else []
+    try:
+        found = found or [path for path in tables if describes_images(path, options.label_column)]
+    except TableError as error:
+        raise TableError(f"{error} If it is no part of the dataset, move it away.") from error
     if len(found) > 1:
         raise TableError(
             f"{folder} holds several tables of images: {', '.join(path.name for path in found)}. "

@@ -1,5 +1,6 @@
 """Training one classifier, with the paper's online augmentation."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -42,7 +43,8 @@ def fit(
     chance, stains = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
     order, (mean, std) = _shuffled(len(examples), chance), imagenet.statistics(device)
     with seeded(seed, device), torch.enable_grad():
-        network = Classifier(start.card, start.network(), target).network.train()
+        classifier = Classifier(start.card, start.network(), target)
+        network = classifier.network.train()
         if device.type == "cuda":
             _capture(network, (size, 3, options.size, options.size), target)
         fused = device.type in ("cpu", "cuda")
@@ -60,9 +62,8 @@ def fit(
             if (step % _CHECK_EVERY == 0 or step == steps) and not loss.isfinite():
                 raise DeviceError("Training diverged. Lower --learning-rate.")
             stepped()
-        plain = start.card.network()  # without the captured graphs and their memory
-    plain.load_state_dict(network.state_dict())
-    return Classifier(start.card, plain, target)
+    vars(network).pop("forward", None)  # the captured graphs, which fit only this batch size
+    return classifier
 
 
 def draw_moves(count: int, chance: torch.Generator) -> Tensor:
@@ -89,6 +90,7 @@ def _shuffled(count: int, chance: torch.Generator) -> Iterator[int]:
 
 def _capture(network: DenseNet, shape: tuple[int, ...], target: Target) -> None:
     """Replay both passes as CUDA graphs: at a batch of 10, launching the kernels costs more than they do."""
+    gc.collect()  # the last classifier's graphs hold their memory until then
     before = {name: tensor.clone() for name, tensor in network.state_dict().items()}
     with torch.cuda.device(target.device), mixed_precision(target, cached=False):
         torch.cuda.make_graphed_callables(network, (target.put(torch.randn(shape)),))

@@ -1,6 +1,8 @@
 """A dataset that a table describes."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,20 +11,26 @@ from virtstain.stypath.samples import Dataset, Sample, Skipped
 from virtstain.stypath.splits import TEST, TRAIN, VALIDATION, split_named, splits_of
 from virtstain.tables import PATIENT_COLUMNS, Row, Table, column_key, name_key, read_table
 
-PATH_COLUMNS = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file", "image")
+_PATH_COLUMNS = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file", "image")
 _LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target", "diagnosis")
 _GROUP_COLUMNS = (
     *PATIENT_COLUMNS,
     *(noun + suffix for noun in ("group", "case", "subject", "slide") for suffix in ("", "_id", "id")),
 )
-_SPLIT_COLUMNS = ("split", "data_split", "set", "subset", "partition", "phase")
 _FLAG_COLUMNS = {"is_test": TEST, "is_valid": VALIDATION, "is_val": VALIDATION}
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
-def read_listing(path: Path) -> Table | None:
+def describes_images(path: Path, label_column: str | None) -> bool:
+    """Whether a table gives images a label, a group or a split."""
+    table = _read_listing(path)
+    known = (column_key(label_column or ""), *_LABEL_COLUMNS, *_GROUP_COLUMNS, *_FLAG_COLUMNS)
+    return table is not None and bool(table.first_used(known) or _split_column(table))
+
+
+def _read_listing(path: Path) -> Table | None:
     """None for a table that has no column of images."""
-    for column in PATH_COLUMNS:
+    for column in _PATH_COLUMNS:
         try:
             return read_table(path, (column,))
         except TableError as error:
@@ -33,17 +41,19 @@ def read_listing(path: Path) -> Table | None:
 
 def read_labels(path: Path, label_column: str | None, group_column: str | None) -> Dataset:
     """Paths in the table are relative to its folder."""
-    table = read_listing(path)
-    image = table.first_used(PATH_COLUMNS) if table else None
+    table = _read_listing(path)
+    image = table.first_used(_PATH_COLUMNS) if table else None
     if table is None or image is None:
         raise TableError(f"{path} has no column of images. Give it a header row with path and label.")
     label = _column(path, table, label_column, _LABEL_COLUMNS)
-    if label is None:
+    if label is None and "label" not in table.columns:  # an empty one means that there are no classes
         raise TableError(
             f"{path} has no label column among {', '.join(table.columns)}. Name it with --label-column."
         )
-    group, split = _column(path, table, group_column, _GROUP_COLUMNS), table.first_used(_SPLIT_COLUMNS)
-    extras = [column for column in table.columns if column not in (image, label, group, split, "synthetic")]
+    split = _split_column(table)
+    group = _column(path, table, group_column, [column for column in _GROUP_COLUMNS if column != split])
+    taken = (image, label, group, split, "path", "label", "split", "synthetic")
+    extras = [column for column in table.columns if column not in taken]
 
     folder = Path(os.path.abspath(path.parent))  # noqa: PTH100 (links are not followed: they may rename)
     files = [Path(os.path.normpath(row.path(image, folder))) for row in table.rows]
@@ -53,10 +63,10 @@ def read_labels(path: Path, label_column: str | None, group_column: str | None) 
     samples, skipped = dict[Path, tuple[Sample, Row]](), []
     for row, file, name, implied in zip(table.rows, files, names, by_folder, strict=True):
         own_split = _split(row, split, implied)
-        text = row.filled(label) if own_split == TRAIN else row.text(label)
-        own_group = groups.setdefault(name_key(row.filled(group)), row.text(group)) if group else ""
+        text = row.filled(label) if label and own_split == TRAIN else row.text(label or "label")
+        own_group = groups.setdefault(_key(row.filled(group)), row.text(group)) if group else ""
         cells = tuple(map(row.text, extras))
-        sample = Sample(file, name, labels.setdefault(name_key(text), text), own_group, own_split, cells)
+        sample = Sample(file, name, labels.setdefault(_key(text), text), own_group, own_split, cells)
         first, first_row = samples.setdefault(file, (sample, row))
         if (first.label, first.group, first.split) != (sample.label, sample.group, sample.split):
             raise TableError(f"{row.where} contradicts {first_row.where} about {name}. Remove one.")
@@ -76,6 +86,23 @@ def _names(files: Sequence[Path], folder: Path) -> list[str]:
     if not all(file.is_relative_to(folder) for file in files):
         folder = Path(os.path.commonpath([file.parent for file in files]))
     return [file.relative_to(folder).as_posix() for file in files]
+
+
+def _key(text: str) -> str:
+    """One patient, however a spreadsheet wrote the number: 007, 7 or 7.0."""
+    number = re.fullmatch(r"(\d{1,50})(?:[.,]0)?", text)
+    return str(int(number[1])) if number else name_key(text)
+
+
+def _split_column(table: Table) -> str | None:
+    """`split`, or else a column of any name in which most rows name a split."""
+    if table.first_used(["split"]):
+        return "split"
+    for column in table.columns:
+        values = Counter(row.text(column) for row in table.rows)
+        if 2 * sum(rows for value, rows in values.items() if split_named(value)) > len(table.rows):
+            return column
+    return None
 
 
 def _split(row: Row, column: str | None, implied: str) -> str:

@@ -34,7 +34,7 @@ def draw_pairs(
         raise SlideError("StyPath needs two different training images, as content and as style. Add more.")
     allowed, classes, pairs = {sample.name for sample in training}, by_class(pool), list[Pair]()
     for label, own in by_class(training).items():
-        drawn = _endless(classes[label], pool, random.Random(f"{seed} {label}".encode(errors="replace")))
+        drawn = _endless(classes[label], pool, random.Random(f"{seed} {label}"))
         usable = (pair for pair in drawn if pair.content.name in allowed and pair.style.name in allowed)
         pairs += islice(usable, min(wanted, len(own)) if capped else wanted)
     return pairs
