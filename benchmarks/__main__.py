@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import evaluation, memory, registration, staining
+from benchmarks import evaluation, memory, registration, staining, stypath
 from benchmarks.harness import Bench
 from virtstain.nets.devices import choose_target, precision_of
 
@@ -18,6 +18,7 @@ PARTS = {
     "memory": memory.run,
     "registration": registration.run,
     "evaluation": evaluation.run,
+    "stypath": stypath.run,
 }
 
 

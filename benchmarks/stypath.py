@@ -1,0 +1,166 @@
+"""`stypath-augment` from files to files, beside two scripts that style one image at a time in memory."""
+
+import os
+import random
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+import virtstain
+from benchmarks.harness import Bench
+from benchmarks.staining import _peak_flops
+from benchmarks.stypath_reference import (
+    PlainLoss,
+    colour_gap,
+    structure_kept,
+    transfer_alone,
+    write_random_vgg,
+)
+from virtstain.errors import ModelError
+from virtstain.nets.devices import precision_of
+from virtstain.slides.readers.base import Pixels
+from virtstain.stypath.arrays import from_unit, to_unit
+from virtstain.stypath.images import read_image
+from virtstain.stypath.stylist import style_target
+from virtstain.tables import read_table
+
+FLOP_PER_PIXEL = 531e3
+"""Of one evaluation: the convolutions and the Gram matrices, forward and backward."""
+_TILE = 256
+
+Triple = tuple[Pixels, Pixels, Pixels]
+"""Content, style and result."""
+
+
+def run(bench: Bench) -> None:
+    given = precision_of(bench.target)
+    bench.target = style_target(str(bench.target.device), None if given == "fp16" else given)
+    try:
+        backbone = virtstain.load_backbone(notify=print).name
+    except ModelError:
+        backbone = str(write_random_vgg(bench.folder / "random.safetensors"))
+    print(
+        f"{Path(backbone).name}, {precision_of(bench.target)}, {'real' if _tiles() else 'generated'} tissue"
+    )
+    cores = torch.get_num_threads()
+    if bench.quick:
+        _compare(bench, backbone, (48, 64), 2, 1, None)
+    else:
+        _compare(bench, backbone, (256, 256), *((256, 8, 8) if bench.on_gpu else (3 * cores, 4, 2)))
+        _compare(bench, backbone, (512, 682), *((48, 4, 3) if bench.on_gpu else (cores, 1, 2)))
+    _memory(bench, backbone)
+
+
+def _compare(
+    bench: Bench, backbone: str, shape: tuple[int, int], count: int, compared: int, target: float | None
+) -> None:
+    """Ours makes `count` images, and each script the first `compared` of them."""
+    name, device = f"{shape[0]} x {shape[1]}", bench.target.device
+    ours, triples = _virtstain(bench, backbone, shape, count)
+    limit = 100 * FLOP_PER_PIXEL * shape[0] * shape[1] / _peak_flops(bench)
+    bench.report(f"virtstain, {name}, {count} images", ours, "s each")
+    bench.report("  the limit of its products at the peak rate", limit, "s each")
+    gaps = [colour_gap(made, style) / colour_gap(content, style) for content, style, made in triples]
+    bench.report("  colour gap to the style that is left, mean", 100 * np.mean(gaps), "%", most=100)
+    kept = [structure_kept(content, made) for content, _, made in triples]
+    bench.report("  correlation of lightness with the content, least", min(kept), "")
+
+    plain = PlainLoss(virtstain.load_backbone(backbone)).to(device)
+    pairs = [[to_unit(image).to(device) for image in triple[:2]] for triple in triples[:compared]]
+
+    def losses(results: list[Pixels]) -> np.ndarray:
+        both = zip(pairs, results, strict=False)
+        return np.array([plain.of(*pair)(to_unit(result).to(device)).item() for pair, result in both])
+
+    seconds, results = _script(bench, plain.of, pairs)
+    reached, half = losses(results), bench.target.dtype != torch.float32
+    bench.report("One at a time, as the authors do", seconds, "s each")
+    bench.report("  virtstain against it", seconds / ours, "x", target if half else None)
+    worst = max(losses([made for *_, made in triples]) / reached)
+    bench.report("  virtstain's final loss against it, worst image", worst, "x", most=1.05)
+    if bench.on_gpu or max(shape) <= _TILE:
+        seconds, results = _script(bench, _tuned(bench, backbone), pairs)
+        bench.report("A tuned script", seconds, "s each")
+        bench.report("  virtstain against it", seconds / ours, "x", 2)
+        bench.report(
+            "  the script's final loss against the authors', worst", max(losses(results) / reached), "x"
+        )
+
+
+def _virtstain(bench: Bench, backbone: str, shape: tuple[int, int], count: int) -> tuple[float, list[Triple]]:
+    dataset = _dataset(bench.folder / str(shape[0]), shape, max(count, 8))
+    options = partial(
+        virtstain.AugmentOptions,
+        backbone=backbone,
+        per_class=count,
+        device=str(bench.target.device),
+        precision=precision_of(bench.target),
+        overwrite=True,
+    )
+    if bench.on_gpu:  # the scripts are timed warm too
+        virtstain.stypath_augment(dataset, options=options(iterations=2))
+    result = virtstain.stypath_augment(dataset, options=options())
+    rows = read_table(result.output / "manifest.csv", ("image",)).rows
+    folders = {"content": dataset, "style": dataset, "image": result.output}
+    triples = [tuple(read_image(row.path(*place)) for place in folders.items()) for row in rows]
+    return result.seconds / count, triples
+
+
+def _script(bench: Bench, loss_of: Callable, pairs: list[list[Tensor]]) -> tuple[float, list[Pixels]]:
+    results = []
+
+    def style_all() -> None:
+        results.extend(transfer_alone(loss_of(content, style), content) for content, style in pairs)
+
+    transfer_alone(loss_of(*pairs[0]), pairs[0][0], 2)
+    return bench.seconds(style_all) / len(pairs), [from_unit(result.cpu()) for result in results]
+
+
+def _tuned(bench: Bench, backbone: str) -> Callable:
+    """The same script in mixed precision, channels last and compiled."""
+    device, dtype = bench.target.device, bench.target.dtype
+    loss = PlainLoss(virtstain.load_backbone(backbone)).to(device, memory_format=torch.channels_last)
+    if not bench.quick:
+        loss.compile(dynamic=False)
+    mixed = torch.autocast(device.type, torch.bfloat16, dtype != torch.float32)
+    return lambda content, style: mixed(mixed(loss.of)(content, style))
+
+
+def _memory(bench: Bench, backbone: str) -> None:
+    peaks = []
+    for count in (20, 40) if bench.quick else (640, 6400) if bench.on_gpu else (200, 2000):
+        dataset, added = _dataset(bench.folder / f"many-{count}", (_TILE, _TILE), count), count // 20
+        options = "--per-class", added, "--iterations", 2, "--backbone", backbone
+        seconds, peak = bench.command("stypath-augment", dataset, *options, "--device", bench.target.device)
+        bench.report(f"The command on {count} images, adding {added} in 2 iterations", seconds, "s")
+        bench.report("  peak memory", peak, "GB")
+        peaks.append(peak)
+    bench.report("Growth of memory", 100 * (peaks[1] / peaks[0] - 1), "%", most=20)
+
+
+def _tiles() -> list[Path]:
+    data = os.environ.get("VIRTSTAIN_TEST_DATA")
+    return sorted(Path(data).glob("data/tiles/panda-gleason/*/*.jpeg")) if data else []
+
+
+def _dataset(folder: Path, shape: tuple[int, int], count: int) -> Path:
+    """A flat folder of JPEGs: mosaics of real tiles, or else generated tissue in many tints."""
+    folder.mkdir()
+    tiles, chance, specimen = _tiles(), random.Random(0), virtstain.Specimen(dense=True)
+    whole = virtstain.Box.of_shape(shape)
+    for number in range(count):
+        if tiles:
+            image = Image.new("RGB", shape[::-1])
+            for box in whole.split(_TILE):
+                image.paste(Image.fromarray(read_image(chance.choice(tiles))), (box.x, box.y))
+        else:
+            box = virtstain.Box(chance.randrange(2048), chance.randrange(1024), whole.width, whole.height)
+            tint = [chance.uniform(0.6, 1.6) for _ in range(3)]
+            image = Image.fromarray((255 * (specimen.render(box) / 255) ** tint).astype(np.uint8))
+        image.save(folder / f"{number}.jpg", quality=95)
+    return folder
