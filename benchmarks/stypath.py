@@ -2,6 +2,8 @@
 
 import os
 import random
+import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -48,12 +50,19 @@ def run(bench: Bench) -> None:
         f"{Path(backbone).name}, {precision_of(bench.target)}, {'real' if _tiles() else 'generated'} tissue"
     )
     cores = torch.get_num_threads()
+    if cores == 1 and not bench.on_gpu:
+        print("One thread, so the comparisons are in processor time, which other jobs disturb little.")
+        bench.seconds = _processor_seconds
     if bench.quick:
         _compare(bench, backbone, (48, 64), 2, 1, None)
     else:
-        _compare(bench, backbone, (256, 256), *((256, 8, 8) if bench.on_gpu else (3 * cores, 4, 2)))
+        _compare(bench, backbone, (256, 256), *((256, 8, 8) if bench.on_gpu else (max(3 * cores, 6), 4, 2)))
         _compare(bench, backbone, (512, 682), *((48, 4, 3) if bench.on_gpu else (cores, 1, 2)))
     _memory(bench, backbone)
+
+
+def _processor_seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    return min(timeit.repeat(work, timer=time.process_time, repeat=repeats, number=1))
 
 
 def _compare(
@@ -104,11 +113,12 @@ def _virtstain(bench: Bench, backbone: str, shape: tuple[int, int], count: int) 
     )
     if bench.on_gpu:  # the scripts are timed warm too
         virtstain.stypath_augment(dataset, options=options(iterations=2))
-    result = virtstain.stypath_augment(dataset, options=options())
-    rows = read_table(result.output / "manifest.csv", ("image",)).rows
-    folders = {"content": dataset, "style": dataset, "image": result.output}
+    out = bench.folder / "out"
+    seconds = bench.seconds(lambda: virtstain.stypath_augment(dataset, out, options()))
+    rows = read_table(out / "manifest.csv", ("image",)).rows
+    folders = {"content": dataset, "style": dataset, "image": out}
     triples = [tuple(read_image(row.path(*place)) for place in folders.items()) for row in rows]
-    return result.seconds / count, triples
+    return seconds / count, triples
 
 
 def _script(bench: Bench, loss_of: Callable, pairs: list[list[Tensor]]) -> tuple[float, list[Pixels]]:
