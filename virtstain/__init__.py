@@ -35,6 +35,13 @@ if TYPE_CHECKING:
     from virtstain.stypath.options import AugmentOptions as AugmentOptions
     from virtstain.stypath.options import ExperimentOptions as ExperimentOptions
     from virtstain.stypath.options import StyleOptions as StyleOptions
+    from virtstain.training.distill import distill as distill
+    from virtstain.training.options import DistillOptions as DistillOptions
+    from virtstain.training.options import SensitivityOptions as SensitivityOptions
+    from virtstain.training.options import TrainOptions as TrainOptions
+    from virtstain.training.options import TrainResult as TrainResult
+    from virtstain.training.sensitivity import sensitivity as sensitivity
+    from virtstain.training.train import train as train
 
 _HOMES = {
     "VirtstainError": "errors",
@@ -66,6 +73,13 @@ _HOMES = {
     "AugmentOptions": "stypath.options",
     "ExperimentOptions": "stypath.options",
     "StyleOptions": "stypath.options",
+    "train": "training.train",
+    "distill": "training.distill",
+    "sensitivity": "training.sensitivity",
+    "TrainOptions": "training.options",
+    "DistillOptions": "training.options",
+    "SensitivityOptions": "training.options",
+    "TrainResult": "training.options",
 }
 __all__ = list(_HOMES)
 

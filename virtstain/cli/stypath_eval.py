@@ -16,9 +16,9 @@ from virtstain.cli.shell import (
     print_table,
     reporting,
     say,
-    whole_numbers,
 )
 from virtstain.errors import UsageError
+from virtstain.geometry import whole_numbers
 from virtstain.reports import stypath_tables
 from virtstain.stypath.options import ExperimentOptions as Defaults
 

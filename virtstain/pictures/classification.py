@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
-from virtstain.pictures.charts import _saved
+from virtstain.pictures.charts import saved
 from virtstain.slides.readers.base import Pixels
 
 _COLOURS = ("#555555", "#d1611a", "#0b6fb8", "#1b9e77", "#7b3294", "#c51b7d", "#8c6d1f")
@@ -25,7 +25,7 @@ def draw_accuracies(arms: Mapping[str, Sequence[float]]) -> bytes:
         axes.errorbar(place, np.mean(folds), np.std(folds, ddof=1), color=colour, marker="o", capsize=4)
     axes.margins(x=0.1)
     axes.tick_params("x", labelrotation=15 * (len(arms) > 4))
-    return _saved(figure, "png")
+    return saved(figure, "png")
 
 
 def draw_retention(shares: Sequence[float], arms: Mapping[str, Sequence[float]], spread: bool) -> bytes:
@@ -36,7 +36,7 @@ def draw_retention(shares: Sequence[float], arms: Mapping[str, Sequence[float]],
         axes.plot(shares, values, color=_COLOURS[place % len(_COLOURS)], label=name)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False, fontsize=8)
-    return _saved(figure, "png")
+    return saved(figure, "png")
 
 
 def draw_heat(pixels: Pixels, heat: NDArray[np.float64]) -> Pixels:

@@ -1,31 +1,28 @@
-"""Small pictures with captions, side by side."""
+"""Rows of small pictures, each row under its name."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib import font_manager
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont
 
 from virtstain.slides.readers.base import Pixels
 
-_SIDE, _GAP, _LINE, _SETS_A_ROW = 256, 6, 24, 2
+_SIDE, _COLUMNS, _GAP, _LINE = 256, 6, 6, 26
 
 
-def draw_sheet(cells: Iterable[tuple[Pixels, str]], per_set: int) -> Pixels:
-    """Every `per_set` cells belong together. Only one is held at its full size."""
-    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 14)  # Pillow's own has no accents
-    drawn = []
-    for pixels, caption in cells:
-        cell = Image.new("RGB", (_SIDE, _LINE + _SIDE), "white")
-        ImageDraw.Draw(cell).text((0, 4), caption[:60], "black", font)
-        cell.paste(ImageOps.contain(Image.fromarray(pixels), (_SIDE, _SIDE)), (0, _LINE))
-        drawn.append(cell)
-    set_width, row_height = per_set * (_SIDE + _GAP) + 4 * _GAP, _LINE + _SIDE + _GAP
-    rows = math.ceil(len(drawn) / per_set / _SETS_A_ROW)
-    page = Image.new("RGB", (_SETS_A_ROW * set_width - 3 * _GAP, rows * row_height), "white")
-    for index, cell in enumerate(drawn):
-        number, place = divmod(index, per_set)
-        row, column = divmod(number, _SETS_A_ROW)
-        page.paste(cell, (_GAP + column * set_width + place * (_SIDE + _GAP), row * row_height))
+def draw_sheet(rows: Mapping[str, Sequence[Pixels]], heading: str) -> Pixels:
+    """Shows the same few places of every row that is not empty."""
+    rows = {name: images for name, images in rows.items() if images}
+    count = min(map(len, rows.values()))
+    chosen = np.linspace(0, count - 1, min(count, _COLUMNS)).round().astype(int)
+    size = max(len(chosen), 2) * (_SIDE + _GAP) + _GAP, _LINE + len(rows) * (_LINE + _SIDE) + _GAP
+    page = Image.new("RGB", size, "#e4e4e4")
+    pen, font = ImageDraw.Draw(page), ImageFont.load_default(16)
+    pen.text((_GAP, _GAP), heading, "#8a1c1c", font)
+    for row, (name, images) in enumerate(rows.items()):
+        top = _LINE + row * (_LINE + _SIDE)
+        pen.text((_GAP, top + _GAP), name, "black", font)
+        for column, index in enumerate(chosen):
+            picture = Image.fromarray(images[index]).resize((_SIDE, _SIDE))
+            page.paste(picture, (_GAP + column * (_SIDE + _GAP), top + _LINE))
     return np.asarray(page)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from virtstain.errors import OutputError, SlideError
 from virtstain.files import StrPath, write_whole
-from virtstain.pictures.sheet import draw_sheet
+from virtstain.pictures.contact_sheet import draw_contact_sheet
 from virtstain.slides.encoding import picture_bytes
 from virtstain.stypath.backbone import Notify
 from virtstain.stypath.dataset import Progress, check_images, list_dataset, no_progress
@@ -151,4 +151,4 @@ def _contact_sheet(pairs: Sequence[Pair], folder: Path) -> bytes:
             (folder / pair.name, "Synthetic", pair.content.label),
         )
     )
-    return picture_bytes(draw_sheet(cells, 3), "JPEG")
+    return picture_bytes(draw_contact_sheet(cells, 3), "JPEG")

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from virtstain.errors import DeviceError
-from virtstain.nets.devices import choose_target, is_out_of_memory, running_on
+from virtstain.nets.devices import choose_training_target, is_out_of_memory, running_on
 from virtstain.nets.kernels import Target
 from virtstain.stypath.backbone import Backbone
 from virtstain.stypath.images import LEAST_SIDE
@@ -35,11 +35,8 @@ Save = Callable[[int, Tensor], None]
 
 def style_target(device: str | None, precision: str | None) -> Target:
     """By default bf16 where the device has it natively, and otherwise fp32."""
-    target = choose_target(device, precision and precision.lower())
-    if target.dtype != torch.float16:
-        return target
-    native = torch.cuda.get_device_capability(target.device) >= (8, 0)
-    return Target(target.device, torch.bfloat16 if native else torch.float32)
+    target = choose_training_target(device, precision and precision.lower())
+    return Target(target.device, torch.float32) if target.dtype == torch.float16 else target
 
 
 @contextmanager
