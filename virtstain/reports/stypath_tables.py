@@ -42,13 +42,13 @@ def verdict(summary: Summary) -> str:
     better = [name for name, arm in others if arm["gain"]["interval"][0] > 0]
     worse = [name for name, arm in others if arm["gain"]["interval"][1] < 0]
     found = [
-        f"{word} than none: {', '.join(names)}."
+        f"{word} than the baseline: {', '.join(names)}."
         for word, names in (("Better", better), ("Worse", worse))
         if names
     ]
     if not found:
-        return "No arm differs from none beyond its interval."
-    return " ".join(found) + " Any other arm is within its interval of none." * (
+        return "No arm differs from the baseline beyond its interval."
+    return " ".join(found) + " Any other arm is within its interval of the baseline." * (
         len(better + worse) < len(others)
     )
 
