@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ablation, cohort, evaluation, memory, registration, staining, training
+from benchmarks import ablation, cohort, evaluation, memory, registration, staining, stypath, training
 from benchmarks.harness import Bench
 from virtstain.nets.devices import choose_target, precision_of
 
@@ -19,6 +19,7 @@ PARTS = {
     "cohort": cohort.run,
     "registration": registration.run,
     "evaluation": evaluation.run,
+    "stypath": stypath.run,
     "training": training.run,
     "ablation": ablation.run,
 }

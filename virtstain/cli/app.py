@@ -18,6 +18,9 @@ from virtstain.cli import (
     train,
     view,
 )
+from virtstain.cli.stypath_augment import stypath_augment
+from virtstain.cli.stypath_eval import stypath_eval
+from virtstain.cli.stypath_predict import stypath_predict
 
 app = typer.Typer(
     help="Seamless whole-slide virtual staining. For research only: every output is synthetic.",
@@ -37,6 +40,9 @@ app.command()(view.view)
 app.command()(info.info)
 app.command()(mask.mask)
 app.command()(sample.sample)
+app.command()(stypath_augment)
+app.command()(stypath_eval)
+app.command()(stypath_predict)
 app.add_typer(models.app, name="models")
 
 
