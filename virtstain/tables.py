@@ -14,12 +14,24 @@ from virtstain.errors import TableError
 from virtstain.files import write_whole
 
 MAX_BYTES = 1 << 29
-PATIENT_COLUMNS = ("patient", "patient_id", "patientid", "patient_no", "patient_number", "group")
+PATIENT_COLUMNS = (
+    "patient",
+    "patient_id",
+    "patientid",
+    "patient_no",
+    "patient_number",
+    "patient_no.",
+    "patient_nr",
+    "patient_#",
+    "patient_code",
+    "patient_name",
+    "group",
+)
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 50
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_HARMLESS = re.compile(rf"[+/-]+|{_NUMBER.pattern}( ?[^\W\d]+|%)?")
-"""Grades such as ++, and numbers with a unit."""
+_HARMLESS = re.compile(rf"[+/-]+|[+-]ve|{_NUMBER.pattern}( ?[^\W\d]+|%)?")
+"""Grades such as ++ and -ve, and numbers with a unit."""
 
 
 def is_table(path: Path) -> bool:

@@ -34,7 +34,22 @@ def test_a_gain_from_one_patient_is_not_significant_and_one_from_many_is():
     before = np.where(np.arange(200) < 20, 1 - labels, labels)
     low, high = gain_interval(labels, before, labels, np.arange(200))
     assert (low, high) == pytest.approx((0.1 - 0.042, 0.1 + 0.042), abs=0.006)  # 1.96 binomial errors
-    assert gain_interval(labels, before, labels, np.arange(200) // 20)[0] == 0
+    assert gain_interval(labels, before, labels, np.arange(200) // 20)[0] < 0
+
+
+def test_equally_good_arms_are_seldom_told_apart_on_few_groups():
+    rng, labels, groups, wrong = np.random.default_rng(0), np.arange(200) % 2, np.arange(200) // 40, 0
+    for _ in range(200):
+        base, *arms = (labels ^ (rng.random(200) < rng.uniform(0.1, 0.5, 5)[groups]) for _ in range(5))
+        wrong += any(np.prod(gain_interval(labels, base, arm, groups, comparisons=4)) > 0 for arm in arms)
+    assert wrong <= 0.08 * 200
+
+
+def test_dropping_a_whole_class_is_no_gain():
+    labels, doubt = np.array([0, 0, 1, 1]), np.array([0.1, 0.2, 0.8, 0.9])
+    assert retained_accuracy(labels, np.zeros(4, int), doubt, np.array([0.5, 1])) == pytest.approx(
+        [np.nan, 0.5], nan_ok=True
+    )
 
 
 def test_flips_crops_and_turns_have_the_papers_chances_and_ranges():

@@ -1,13 +1,16 @@
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.stypath.tiles import write_images
 from virtstain import AugmentOptions, VirtstainError
-from virtstain.stypath.dataset import list_dataset
+from virtstain.stypath.dataset import check_images, list_dataset, no_progress
+from virtstain.stypath.images import encode
 from virtstain.stypath.pairs import draw_pairs
 from virtstain.stypath.samples import Sample
 from virtstain.stypath.splits import split_named
@@ -29,6 +32,7 @@ def described(source, **options):
         {"x/train/a.png": ("x", "train"), "x/test/b.png": ("x", "test"), "y/train/a.png": ("y", "train")},
         {"train/x/a.png": ("x", "train"), "train/valid/x/a.png": ("x", "validation")},
         {"train/a.png": ("", "train"), "hospital B/b.png": ("", "other")},
+        {"train_20x/x/a.png": ("x", "train"), "lung_test/x/b.png": ("x", "test")},
         {"x/a.png": ("x", "train"), "holdout/x/b.png": ("x", "test")},
     ],
 )
@@ -128,3 +132,44 @@ def test_pairs_are_two_different_training_images_in_the_wanted_numbers(members, 
     assert all(p.content in training and p.style in training and p.content != p.style for p in pairs)
     assert len({pair.name for pair in pairs}) == len(pairs)
     assert set(pairs) <= set(draw_pairs(pool, training, wanted + 3, capped, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "splits"),
+    [
+        ("annotations.csv", "Image Name,Label,Partition\na.png,x,train\nb.png,x,test", ["train", "test"]),
+        ("labels.csv", "path,label,is_train\nimages/a.png,x,1\nimages/b.png,x,0", ["train", "other"]),
+        ("labels.csv", "path,label,split\nimages/a.png,x,train\nimages/b.png,x,other", ["train", "other"]),
+        ("test.csv", "path,label\nimages/b.png,x", ["test"]),
+    ],
+)
+def test_held_out_images_are_recognised_however_a_table_says_it(tmp_path, name, text, splits):
+    (write_images(tmp_path, ["images/a.png", "images/b.png"]) / name).write_text(text)
+    assert [split for _, _, split in described(tmp_path).values()] == splits
+
+
+@pytest.mark.parametrize(
+    ("tables", "cause"),
+    [
+        ({"labels.csv": "path,label\na.png,x", "folds.csv": "slide,set\ns1,test"}, "assigns splits"),
+        ({"labels.csv": "path,label\na.png,#N/A"}, "label is #N/A"),
+    ],
+)
+def test_tables_that_would_mislead_are_refused(tmp_path, tables, cause):
+    for name, text in tables.items():
+        (write_images(tmp_path, ["a.png"]) / name).write_text(text)
+    with pytest.raises(VirtstainError, match=cause):
+        described(tmp_path)
+
+
+def test_a_patient_column_wins_however_it_is_titled(tmp_path):
+    (write_images(tmp_path, ["a.png"]) / "labels.csv").write_text("path,label,slide,Patient No.\na.png,x,s,p")
+    assert described(tmp_path)["a.png"][1] == "p"
+
+
+def test_renamed_synthetic_and_16_bit_images_are_not_used(tmp_path):
+    write_images(tmp_path, ["a.png"])
+    (tmp_path / "b.png").write_bytes(encode(np.zeros((20, 20, 3), np.uint8), "b.stypath-00001.png"))
+    tifffile.imwrite(tmp_path / "c.tif", np.full((20, 20, 3), 4000, np.uint16), photometric="rgb")
+    found = check_images(list_dataset(tmp_path, AugmentOptions()), no_progress)
+    assert [(s.name, s.is_failure) for s in found.skipped] == [("b.png", False), ("c.tif", True)]

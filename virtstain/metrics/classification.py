@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import entr
+from scipy.special import entr, stdtrit
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
-
-_RESAMPLES = 2000
 
 
 def uncertainty(passes: Floats) -> tuple[Floats, Floats]:
@@ -25,20 +23,34 @@ def weighted_accuracy(labels: Integers, predicted: Integers) -> float:
 
 
 def retained_accuracy(labels: Integers, predicted: Integers, doubt: Floats, shares: Floats) -> Floats:
-    """`weighted_accuracy` of each share of the images, the least doubtful first."""
-    order = np.argsort(doubt, kind="stable")
+    """`weighted_accuracy` of each share of the images, the least doubtful first.
+
+    It is NaN where a class is gone: dropping the hard class would otherwise look like a gain.
+    """
+    order, classes = np.argsort(doubt, kind="stable"), len(set(labels))
     kept = (order[: max(round(share * len(order)), 1)] for share in shares)
-    return np.array([weighted_accuracy(labels[own], predicted[own]) for own in kept])
+    return np.array(
+        [
+            weighted_accuracy(labels[k], predicted[k]) if len(set(labels[k])) == classes else np.nan
+            for k in kept
+        ]
+    )
 
 
-def gain_interval(labels: Integers, before: Integers, after: Integers, groups: Integers) -> list[float]:
-    """A 95% interval for the change in `weighted_accuracy`, from resampling whole groups."""
+def gain_interval(
+    labels: Integers, before: Integers, after: Integers, groups: Integers, comparisons: int = 1
+) -> list[float]:
+    """An interval for the change in `weighted_accuracy`, from leaving out one group at a time.
+
+    Those of all `comparisons` hold together at 95%. Resampling would give too narrow ones for few groups.
+    """
     totals = np.zeros((2, groups.max() + 1, labels.max() + 1))
     np.add.at(totals[0], (groups, labels), (after == labels).astype(float) - (before == labels))
     np.add.at(totals[1], (groups, labels), 1)
-    chance, count = np.random.default_rng(0), totals.shape[1]
-    draws = (np.bincount(chance.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
-    return np.percentile([_mean_recall(*(times @ totals)) for times in draws], (2.5, 97.5)).tolist()
+    whole, count = totals.sum(1), totals.shape[1]
+    others = np.array([_mean_recall(*(whole - own)) for own in totals.swapaxes(0, 1)])
+    reach = stdtrit(count - 1, 1 - 0.025 / comparisons) * np.sqrt((count - 1) * others.var())
+    return np.clip(_mean_recall(*whole) + reach * np.array((-1, 1)), -1, 1).tolist()
 
 
 def _mean_recall(right: NDArray[Any], total: NDArray[Any]) -> float:

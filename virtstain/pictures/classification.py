@@ -33,7 +33,7 @@ def draw_retention(shares: Sequence[float], arms: Mapping[str, Sequence[float]],
         "Images kept, the most certain first", "Deviation over folds" if spread else _ACCURACY
     )
     for place, (name, values) in enumerate(arms.items()):
-        axes.plot(shares, values, color=_COLOURS[place % len(_COLOURS)], label=name)
+        axes.plot(shares, np.array(values, float), color=_COLOURS[place % len(_COLOURS)], label=name)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False, fontsize=8)
     return saved(figure, "png")

@@ -62,7 +62,8 @@ def method(summary: Summary) -> str:
         f"Class-weighted accuracy over {settings['passes']} dropout passes, on {summary['images']:,} images "
         f"in {settings['folds']} folds by {summary['split_by']}. {settings['classifier']} at "
         f"{settings['size']} px for {settings['epochs']} epochs ({length}); styles by "
-        f"{summary['backbone']['name']}. The gain is pooled, and its interval resamples the "
+        f"{summary['backbone']['name']}. The gain is pooled, and its interval, which holds at 95% for "
+        "all arms together, is a jackknife over the "
         f"{summary['groups']:,} units that were split. It leaves out the chance in training, so repeat a "
         "close result with another --seed."
     )

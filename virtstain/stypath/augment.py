@@ -65,7 +65,7 @@ def stypath_augment(
         if not training:
             raise SlideError(f"{dataset} has only validation or test images, which are never augmented.")
         pairs = draw_pairs(pool, pool, options.per_class or PER_CLASS, not options.per_class, options.seed)
-        _refuse_clashes(found.samples)
+        _refuse_clashes(found.samples, pairs)
         job.begin("augment", found, {"per_class": options.per_class}, [(p.name, p.style.name) for p in pairs])
         made = 0 if job.is_done else _write(job, found, pairs, progress)
     return AugmentResult(
@@ -102,10 +102,10 @@ def _copy_name(sample: Sample) -> str:
     return sample.name if sample.is_bare else bare_name(sample.name)
 
 
-def _refuse_clashes(samples: Sequence[Sample]) -> None:
+def _refuse_clashes(samples: Sequence[Sample], pairs: Sequence[Pair]) -> None:
     seen: dict[str, Sample] = {}
-    for sample in samples:
-        if (other := seen.setdefault(name_key(_copy_name(sample)), sample)) is not sample:
+    for name, sample in (*((_copy_name(s), s) for s in samples), *((p.name, p.content) for p in pairs)):
+        if (other := seen.setdefault(name_key(name), sample)) is not sample:
             raise OutputError(f"{other.path} and {sample.path} would get the same name. Rename one.")
 
 

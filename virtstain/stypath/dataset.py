@@ -10,11 +10,11 @@ from virtstain.errors import SlideError, TableError, UsageError
 from virtstain.files import StrPath
 from virtstain.slides.writers.formats import has_image_suffix
 from virtstain.stypath.folders import read_folders, visible_files
-from virtstain.stypath.images import Unreadable, inspect_image, is_synthetic
-from virtstain.stypath.labels import describes_images, read_labels
+from virtstain.stypath.images import Synthetic, Unreadable, inspect_image, is_synthetic
+from virtstain.stypath.labels import assigns_splits, describes_images, read_labels
 from virtstain.stypath.options import DatasetOptions
 from virtstain.stypath.samples import Dataset, Sample, Skipped
-from virtstain.stypath.splits import TRAIN
+from virtstain.stypath.splits import TRAIN, split_hinted
 from virtstain.threads import ahead
 
 Progress = Callable[[str, int, int], None]
@@ -64,7 +64,13 @@ def check_images(dataset: Dataset, progress: Progress) -> Dataset:
         raise SlideError(
             f"No image of {dataset.source} can be read. The first, {listed[0].path}, {failed[0].reason}."
         )
-    warnings = []
+    folders = {folder for s in samples if s.split == TRAIN for folder in s.name.split("/")[:-1]}
+    warnings = [
+        f"The folder {folder} counts as training, though its name may say otherwise. "
+        "If it is held out, call it test."
+        for folder in sorted(folders)
+        if split_hinted(folder) not in (None, TRAIN)
+    ]
     groups = [{s.group for s in samples if s.group and (s.split == TRAIN) == side} for side in (True, False)]
     if both := sorted(groups[0] & groups[1]):
         warnings.append(
@@ -80,7 +86,7 @@ def _checked(sample: Sample) -> Sample | Skipped:
     try:
         pixels, is_bare = inspect_image(sample.path)
     except Unreadable as error:
-        return Skipped(sample.name, error.reason, is_failure=True)
+        return Skipped(sample.name, error.reason, is_failure=not isinstance(error, Synthetic))
     digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:32]
     return replace(sample, shape=(pixels.shape[0], pixels.shape[1]), digest=digest, is_bare=is_bare)
 
@@ -101,6 +107,11 @@ def _table_in(folder: Path, options: DatasetOptions) -> Path | None:
         raise TableError(
             f"{folder} holds several tables of images: {', '.join(path.name for path in found)}. "
             "Name one in place of the folder."
+        )
+    for other in (path for path in tables if path not in found and assigns_splits(path)):
+        raise TableError(
+            f"{other} assigns splits, but would not be used. Give one table with path, label and split; or "
+            "if it is no part of the dataset, move it away."
         )
     return found[0] if found else None
 

@@ -14,6 +14,7 @@ from virtstain.errors import DeviceError
 from virtstain.nets import imagenet
 from virtstain.nets.colours import jitter_stains
 from virtstain.nets.densenet import DenseNet
+from virtstain.nets.devices import tuned_for
 from virtstain.nets.kernels import Target
 from virtstain.nets.pixels import to_input
 from virtstain.slides.readers.base import Pixels
@@ -42,7 +43,7 @@ def fit(
     size, device = options.train_batch_size, target.device
     chance, stains = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
     order, (mean, std) = _shuffled(len(examples), chance), imagenet.statistics(device)
-    with seeded(seed, device), torch.enable_grad():
+    with seeded(seed, device), torch.enable_grad(), tuned_for(target):
         classifier = Classifier(start.card, start.network(), target)
         network = classifier.network.train()
         if device.type == "cuda":

@@ -8,7 +8,7 @@ from virtstain.errors import SlideError
 from virtstain.files import WORK_SUFFIX
 from virtstain.slides.writers.formats import has_image_suffix
 from virtstain.stypath.samples import Dataset, Sample, Skipped
-from virtstain.stypath.splits import TRAIN, split_named, splits_of
+from virtstain.stypath.splits import TRAIN, split_folders, splits_of
 from virtstain.tables import name_key
 
 _JUNK = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
@@ -44,7 +44,8 @@ def read_folders(root: Path) -> Dataset:
     paths = [path for path in names if has_image_suffix(path)]
     skipped = [Skipped(name, "is not an image") for path, name in names.items() if not has_image_suffix(path)]
     above = [names[path].split("/")[:-1] for path in paths]
-    splits, folders = splits_of(above), [[f for f in own if not split_named(f)] for own in above]
+    named = split_folders(above)
+    splits, folders = splits_of(above), [[f for f in own if f not in named] for own in above]
     training = [own for own, split in zip(folders, splits, strict=True) if split == TRAIN]
     filed = [own for own in training if own]
     if 0 < len(filed) < len(training) - len(filed):

@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -29,6 +29,10 @@ class Unreadable(SlideError):
         self.reason = reason
 
 
+class Synthetic(Unreadable):
+    """No original, whatever it is called."""
+
+
 def read_image(path: Path) -> Pixels:
     """Upright 8-bit RGB. Grey is repeated, and transparency comes out white."""
     with _opened(path) as image:
@@ -39,6 +43,8 @@ def inspect_image(path: Path) -> tuple[Pixels, bool]:
     """The pixels, and whether the file is known to hold nothing else."""
     with _opened(path) as image:
         image.load()  # a PNG's text can follow its pixels
+        if str(image.info.get("Title")).startswith("SYNTHETIC: a StyPath"):
+            raise Synthetic(path, "is a StyPath image")
         segments = {name for name, _ in getattr(image, "applist", ())}
         is_bare = (
             image.format in ("PNG", "JPEG", "BMP")
@@ -55,7 +61,7 @@ def bare_name(name: str) -> str:
 
 
 def synthetic_name(content_name: str, number: int) -> str:
-    return f"{content_name.rpartition('.')[0]}.stypath-{number:05}.png"
+    return f"{content_name.removesuffix(PurePosixPath(content_name).suffix)}.stypath-{number:05}.png"
 
 
 def is_synthetic(name: str) -> bool:
@@ -88,6 +94,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                 raise Unreadable(
                     path, "is 16- or 32-bit grey, whose white level is unknown; save it as 8-bit"
                 )
+            if any(";16" in str(tile[3]) for tile in image.tile) and image.format != "BMP":
+                raise Unreadable(path, "is 16-bit, and its white level is unknown; save it as 8-bit")
             if image.format == "TIFF" and getattr(image, "is_animated", False):
                 raise Unreadable(path, "has several pages, as a slide or a stack does; export one image")
             yield image

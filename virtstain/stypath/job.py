@@ -101,6 +101,8 @@ class Job:
     def _backbone(self, earlier: RunRecord | None, notify: Notify) -> Backbone:
         if self._options.backbone is not None or earlier is None:
             return load_backbone(self._options.backbone, notify)
+        if earlier.backbone.name not in HUB and self._options.overwrite:
+            return load_backbone(None, notify)
         if earlier.backbone.name not in HUB:
             raise OutputError(
                 f"{self.out} was begun with the backbone {earlier.backbone.name}. Name it with --backbone."

@@ -8,16 +8,24 @@ from pathlib import Path
 
 from virtstain.errors import TableError
 from virtstain.stypath.samples import Dataset, Sample, Skipped
-from virtstain.stypath.splits import TEST, TRAIN, VALIDATION, split_named, splits_of
+from virtstain.stypath.splits import OTHER, TEST, TRAIN, VALIDATION, split_named, splits_of
 from virtstain.tables import PATIENT_COLUMNS, Row, Table, column_key, name_key, read_table
 
-_PATH_COLUMNS = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file", "image")
+_PATH_COLUMNS = (
+    *("path", "image_path", "file_path", "filepath", "file_name", "filename", "file", "image"),
+    *("image_name", "image_file", "img", "img_path", "img_name", "fname", "tile_path", "patch"),
+)
 _LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target", "diagnosis")
 _GROUP_COLUMNS = (
-    *PATIENT_COLUMNS,
-    *(noun + suffix for noun in ("group", "case", "subject", "slide") for suffix in ("", "_id", "id")),
+    *(column for column in PATIENT_COLUMNS if column != "group"),
+    *(noun + suffix for noun in ("subject", "case", "group", "slide") for suffix in ("", "_id", "id")),
 )
-_FLAG_COLUMNS = {"is_test": TEST, "is_valid": VALIDATION, "is_val": VALIDATION}
+_FLAG_COLUMNS = {
+    **dict.fromkeys(("is_test", "test"), TEST),
+    **dict.fromkeys(("is_valid", "is_val", "is_validation", "valid", "validation"), VALIDATION),
+    **dict.fromkeys(("is_train", "is_training", "train"), TRAIN),
+}
+_MISSING = re.compile(r"n/?a|nan|null|#[A-Z/0]+[!?]?", re.IGNORECASE)
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -26,6 +34,14 @@ def describes_images(path: Path, label_column: str | None) -> bool:
     table = _read_listing(path)
     known = (column_key(label_column or ""), *_LABEL_COLUMNS, *_GROUP_COLUMNS, *_FLAG_COLUMNS)
     return table is not None and bool(table.first_used(known) or _split_column(table))
+
+
+def assigns_splits(path: Path) -> bool:
+    try:
+        table = read_table(path, ())
+    except TableError:
+        return False
+    return bool(_split_column(table) or table.first_used(list(_FLAG_COLUMNS)))
 
 
 def _read_listing(path: Path) -> Table | None:
@@ -52,19 +68,25 @@ def read_labels(path: Path, label_column: str | None, group_column: str | None) 
         )
     split = _split_column(table)
     group = _column(path, table, group_column, [column for column in _GROUP_COLUMNS if column != split])
-    taken = (image, label, group, split, "path", "label", "split", "synthetic")
-    extras = [column for column in table.columns if column not in taken]
+    taken = (image, label, group, split, "split", "synthetic")
+    extras = [c for c in table.columns if c not in taken and (c != "label" or table.first_used([c]))]
 
+    titles = tuple(f"original_{column}" if column in ("path", "label") else column for column in extras)
     folder = Path(os.path.abspath(path.parent))  # noqa: PTH100 (links are not followed: they may rename)
     files = [Path(os.path.normpath(row.path(image, folder))) for row in table.rows]
+    if not files[0].exists() and table.rows[0].path(image, folder / "images").exists():
+        files = [Path(os.path.normpath(row.path(image, folder / "images"))) for row in table.rows]
     names = _names(files, folder)
     by_folder = splits_of([name.split("/")[:-1] for name in names])
     labels, groups = dict[str, str](), dict[str, str]()
     samples, skipped = dict[Path, tuple[Sample, Row]](), []
     for row, file, name, implied in zip(table.rows, files, names, by_folder, strict=True):
-        own_split = _split(row, split, implied)
-        text = row.filled(label) if label and own_split == TRAIN else row.text(label or "label")
-        own_group = groups.setdefault(_key(row.filled(group)), row.text(group)) if group else ""
+        own_split = _split(row, split, split_named(path.stem) or implied)
+        if _FLAGS.get(row.text("synthetic").lower()):
+            skipped.append(Skipped(name, "is marked as synthetic"))
+            continue
+        text = _known(row, label) if label and own_split == TRAIN else row.text(label or "label")
+        own_group = groups.setdefault(_key(_known(row, group)), row.text(group)) if group else ""
         cells = tuple(map(row.text, extras))
         sample = Sample(file, name, labels.setdefault(_key(text), text), own_group, own_split, cells)
         first, first_row = samples.setdefault(file, (sample, row))
@@ -72,7 +94,7 @@ def read_labels(path: Path, label_column: str | None, group_column: str | None) 
             raise TableError(f"{row.where} contradicts {first_row.where} about {name}. Remove one.")
         if first is not sample:
             skipped.append(Skipped(name, "is listed twice, and is used once"))
-    return Dataset(path, [sample for sample, _ in samples.values()], skipped, group, tuple(extras))
+    return Dataset(path, [sample for sample, _ in samples.values()], skipped, group, titles)
 
 
 def _column(path: Path, table: Table, chosen: str | None, usual: Sequence[str]) -> str | None:
@@ -81,10 +103,16 @@ def _column(path: Path, table: Table, chosen: str | None, usual: Sequence[str]) 
     return table.first_used(usual) if chosen is None else column_key(chosen)
 
 
+def _known(row: Row, column: str) -> str:
+    if _MISSING.fullmatch(row.filled(column)):
+        raise TableError(f"{row.where}: {column} is {row.text(column)}. Fill it in, or remove the row.")
+    return row.text(column)
+
+
 def _names(files: Sequence[Path], folder: Path) -> list[str]:
     """From the table's folder, or else from the nearest one that holds every image."""
     if not all(file.is_relative_to(folder) for file in files):
-        folder = Path(os.path.commonpath([file.parent for file in files]))
+    folder = Path(os.path.commonpath([file.parent for file in files]))
     return [file.relative_to(folder).as_posix() for file in files]
 
 
@@ -107,7 +135,7 @@ def _split_column(table: Table) -> str | None:
 
 def _split(row: Row, column: str | None, implied: str) -> str:
     if column is not None:
-        if split := split_named(row.filled(column)):
+        if split := OTHER if row.filled(column) == OTHER else split_named(row.text(column)):
             return split
         raise TableError(f"{row.where}: {column} is {row.text(column)!r}. Use train, validation or test.")
     for flag, split in _FLAG_COLUMNS.items():
@@ -115,4 +143,6 @@ def _split(row: Row, column: str | None, implied: str) -> str:
             raise TableError(f"{row.where}: {flag} is {row.text(flag)!r}. Use true or false.")
         if _FLAGS.get(row.text(flag).lower()):
             return split
-    return implied
+    return (
+        OTHER if any(row.text(flag) for flag, split in _FLAG_COLUMNS.items() if split == TRAIN) else implied
+    )

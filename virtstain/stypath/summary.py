@@ -60,7 +60,7 @@ def _scores(arm: Arm, folds: Sequence[Fold], cases: Sequence[Case], classes: lis
         "gain": {
             **_spread(curves[:, -1] - before),
             "pooled": pooled - weighted_accuracy(labels, baseline),
-            "interval": gain_interval(labels, baseline, own, groups),
+            "interval": gain_interval(labels, baseline, own, groups, len(folds[0].pairs) - 1),
         },
         "recall": {label: float((own[labels == n] == n).mean()) for n, label in enumerate(classes)},
         "retention": {"share": SHARES.tolist(), **_spread(curves)},
@@ -68,7 +68,11 @@ def _scores(arm: Arm, folds: Sequence[Fold], cases: Sequence[Case], classes: lis
 
 
 def _spread(by_fold: Floats) -> dict[str, Any]:
-    return {"mean": by_fold.mean(0).tolist(), "std": by_fold.std(0, ddof=1).tolist()}
+    """NaN, which JSON lacks, becomes None."""
+    both = {"mean": by_fold.mean(0), "std": by_fold.std(0, ddof=1)}
+    return {
+        name: np.where(np.isnan(values), np.array(None), values).tolist() for name, values in both.items()
+    }
 
 
 def _concerns(dataset: Dataset, folds: Sequence[Fold], cases: Sequence[Case], classes: set[str]) -> list[str]:
