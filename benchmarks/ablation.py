@@ -19,7 +19,7 @@ from virtstain.nets.devices import precision_of
 PRESETS = ("cyclegan", "paper", "default")
 SIZES = {
     "gpu": {"width": 64, "crop_size": 128, "steps": 10_000},
-    "cpu": {"width": 24, "crop_size": 128, "steps": 2400},
+    "cpu": {"width": 24, "crop_size": 96, "steps": 2400},
     "quick": {"width": 4, "crop_size": 32, "steps": 4},
 }
 MPP, SPLIT, TILE = 3.48, 400, 128
@@ -70,7 +70,7 @@ def run(bench: Bench) -> None:
                 f"  seams, mean change between two grids: {name}", cv2.absdiff(a, b)[tissue].mean(), "levels"
             )
         probe = SensitivityOptions(
-            slide_mpp=MPP, tile_size=TILE, tiles=4 if bench.quick else 100, **_where(bench)
+            slide_mpp=MPP, tile_size=TILE, tiles=4 if bench.quick else 100, device=str(bench.target.device)
         )
         responses = virtstain.sensitivity(result.model, held_out, options=probe).responses
         for change in ("contrast", "brightness", "colour"):

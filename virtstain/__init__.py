@@ -3,9 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from virtstain.cohort.options import CohortOptions as CohortOptions
+    from virtstain.cohort.planning import plan_cohort as plan_cohort
+    from virtstain.cohort.run import infer_cohort as infer_cohort
     from virtstain.errors import VirtstainError as VirtstainError
     from virtstain.evaluation.options import EvalOptions as EvalOptions
     from virtstain.evaluation.run import evaluate as evaluate
@@ -35,13 +38,17 @@ if TYPE_CHECKING:
     from virtstain.stypath.options import AugmentOptions as AugmentOptions
     from virtstain.stypath.options import ExperimentOptions as ExperimentOptions
     from virtstain.stypath.options import StyleOptions as StyleOptions
+    from virtstain.training.calibration import calibrate as calibrate
     from virtstain.training.distill import distill as distill
+    from virtstain.training.options import CalibrateOptions as CalibrateOptions
     from virtstain.training.options import DistillOptions as DistillOptions
     from virtstain.training.options import SensitivityOptions as SensitivityOptions
     from virtstain.training.options import TrainOptions as TrainOptions
     from virtstain.training.options import TrainResult as TrainResult
     from virtstain.training.sensitivity import sensitivity as sensitivity
     from virtstain.training.train import train as train
+    from virtstain.viewer.options import ViewOptions as ViewOptions
+    from virtstain.viewer.run import view as view
 
 _HOMES = {
     "VirtstainError": "errors",
@@ -80,6 +87,13 @@ _HOMES = {
     "DistillOptions": "training.options",
     "SensitivityOptions": "training.options",
     "TrainResult": "training.options",
+    "calibrate": "training.calibration",
+    "CalibrateOptions": "training.options",
+    "infer_cohort": "cohort.run",
+    "plan_cohort": "cohort.planning",
+    "CohortOptions": "cohort.options",
+    "view": "viewer.run",
+    "ViewOptions": "viewer.options",
 }
 __all__ = list(_HOMES)
 

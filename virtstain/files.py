@@ -10,12 +10,17 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from virtstain.errors import OutputError
+from virtstain.errors import BusyError, OutputError
 
 StrPath = str | os.PathLike[str]
+Paths = StrPath | Sequence[StrPath]
 
 WORK_SUFFIX = ".virtstain-partial"
 _SAMPLES, _SAMPLE_BYTES = 128, 1 << 16
+
+
+def as_paths(given: Paths | None) -> list[Path]:
+    return [Path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given or [])]
 
 
 def digest(*parts: object) -> str:
@@ -110,7 +115,7 @@ class Workspace:
             try:
                 self._lock.acquire()
             except Timeout:
-                raise OutputError(
+                raise BusyError(
                     f"{self.output} is being written by another run. Wait for it, or choose another output."
                 ) from None
             if self._replaced.exists() and not os.path.lexists(self.output):

@@ -22,6 +22,10 @@ _HARMLESS = re.compile(rf"[+/-]+|{_NUMBER.pattern}( ?[^\W\d]+|%)?")
 """Grades such as ++, and numbers with a unit."""
 
 
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".txt")
+
+
 def column_key(title: str) -> str:
     """`Patient ID` and `patient_id` are one column."""
     return re.sub(r"[\s_-]+", "_", title.strip().lower())
@@ -123,7 +127,7 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
     writer = csv.writer(text, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
     writer.writerow(map(_cell, header))
     writer.writerows(map(_cell, row) for row in rows)
-    write_whole(path, text.getvalue().encode(errors="replace"))
+    write_whole(path, text.getvalue().encode(errors="backslashreplace"))
 
 
 def _cell(value: object) -> object:

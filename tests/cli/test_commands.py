@@ -78,7 +78,7 @@ def test_bad_input_gets_its_cause_and_status(small_slide, tmp_path, monkeypatch,
 def test_models_are_listed_and_shown():
     assert "One-patient demonstration" in run("models", "list").stdout
     assert "no clinical validity" in " ".join(run("models", "show", "he-ck7").stdout.split())
-    assert json.loads(run("models", "show", "he-ck7", "--json").stdout)["format_version"] == 1
+    assert json.loads(run("models", "show", "he-ck7", "--json").stdout)["format_version"] == 2
 
 
 @pytest.mark.parametrize("text", ["1,2,3,4", "1, 2, 3, 4", "(1;2;3;4)", "1 2 3 4", "1.0,2.0,3x4"])

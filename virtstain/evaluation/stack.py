@@ -11,11 +11,10 @@ from functools import cached_property
 
 import numpy as np
 
-from virtstain.errors import SlideError
 from virtstain.evaluation.cases import CONTROL, Case
 from virtstain.geometry import Box
 from virtstain.registration.align import align
-from virtstain.registration.frames import Frame
+from virtstain.registration.frames import ASSUMED_MPP, placed
 from virtstain.registration.resample import resample, warp_box
 from virtstain.registration.storage import load_transform
 from virtstain.registration.transform import Transform
@@ -25,9 +24,6 @@ from virtstain.slides.readers.base import Pixels
 from virtstain.slides.slide import Slide, open_among
 from virtstain.slides.tissue import glass_colour, glass_level
 from virtstain.slides.view import View
-
-ASSUMED_MPP = 1.0
-"""For aligned tiles that record no pixel size. Only the nucleus scores depend on it."""
 
 
 @dataclass(frozen=True)
@@ -119,13 +115,13 @@ def open_stack(case: Case) -> Iterator[Stack]:
         first = next(iter(slides.values()))
         layers = {
             name: Layer(
-                slide, _placed(first, slide, same_scan=name == CONTROL or slide.provenance is not None)
+                slide, placed(first, slide, same_scan=name == CONTROL or slide.provenance is not None)
             )
             for name, slide in slides.items()
         }
         moving, transform = layers.get(CONTROL, Layer(first, Scaling())), None
         if not options.register:
-            place = moving.place.then(_placed(moving.slide, real, same_scan=False))
+            place = moving.place.then(placed(moving.slide, real, same_scan=False))
             everything = [*layers.values(), Layer(real, place)]
             mpp = _share_pixel_size(everything)
             for layer in everything if mpp is None else ():
@@ -139,34 +135,6 @@ def open_stack(case: Case) -> Iterator[Stack]:
             mpp = transform.moving.frame.mpp * moving.place.scale
             place = Scaling(scale=moving.place.scale / transform.zoom)
         yield Stack(layers, Layer(real, place), transform, mpp)
-
-
-def _placed(start: Slide, end: Slide, same_scan: bool) -> Scaling:
-    """From one slide's pixels to another's: by their records, else by their sizes."""
-    frames = [Frame.of(slide, slide.mpp or ASSUMED_MPP) for slide in (start, end)]
-    if (recorded := frames[0].into(frames[1])) is not None:
-        return recorded
-    made_from = frames[0].source
-    if same_scan and made_from is not None:
-        raise SlideError(
-            f"{start.path} and {end.path} do not come from the same scan, by virtstain's record. "
-            "Give the source that was stained, and virtual slides of that source."
-        )
-    if made_from is not None and (made_from.width, made_from.height) == (end.width, end.height):
-        return Scaling(made_from.x, made_from.y, made_from.downsample)
-    scale = end.width / start.width
-    # Without pixel sizes, only a stain and its source are known to show the same area at any size.
-    sizes_agree = scale == 1 or (
-        abs(scale * end.mpp / start.mpp - 1) < 0.03 if start.mpp and end.mpp else same_scan
-    )
-    if abs(start.height * scale - end.height) > 2 * max(scale, 1) + 0.002 * end.height or not sizes_agree:
-        raise SlideError(
-            f"{start.path} ({start.width} x {start.height} px) and "
-            f"{end.path} ({end.width} x {end.height} px) are not known to cover the same area. "
-            "Virtual slides must cover their source, and --no-register needs aligned images of one size, "
-            "or with their pixel sizes."
-        )
-    return Scaling(scale=scale)
 
 
 def _share_pixel_size(layers: list[Layer]) -> float | None:

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from virtstain.files import write_whole
 from virtstain.pictures.classification import draw_accuracies, draw_heat, draw_retention
 from virtstain.reports import stypath_tables
-from virtstain.reports.evaluation import _inline
+from virtstain.reports.pages import render_page
 from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.readers.base import Pixels
 from virtstain.stypath.classifier import load_classifier
@@ -49,14 +48,10 @@ def save_stypath_report(experiment: Experiment) -> Path:
         draw_retention(shares, {name: arm["retention"][key] for name, arm in arms.items()}, key == "std")
         for key in ("mean", "std")
     ]
-    pages = Environment(
-        loader=PackageLoader(__package__, "templates"), autoescape=True, undefined=StrictUndefined
+    page = render_page(
+        "stypath.html", summary=summary, tables=stypath_tables, charts=charts, rows=rows, arms=shown
     )
-    pages.filters["inline"] = _inline
-    page = pages.get_template("stypath.html").render(
-        summary=summary, tables=stypath_tables, charts=charts, rows=rows, arms=shown
-    )
-    write_whole(experiment.folder / REPORT, page.encode(errors="replace"))
+    write_whole(experiment.folder / REPORT, page)
     return experiment.folder / REPORT
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from virtstain.errors import TrainingError, UsageError
-from virtstain.files import StrPath
+from virtstain.files import Paths, StrPath
 from virtstain.inference.arrays import ArrayStainer
 from virtstain.metrics.markers import GRAIN
 from virtstain.modelstore.card import CARD_FILE, TrainingData
 from virtstain.modelstore.model import Model, load_model
 from virtstain.nets.devices import precision_of
 from virtstain.pictures.sheet import draw_sheet
+from virtstain.training.calibration import calibrating
 from virtstain.training.checkpoints import Check, Checkpoint, Run
 from virtstain.training.crops import Cutter, find_places, held_out_fields
 from virtstain.training.dataset import Dataset, one_stain
@@ -23,13 +24,16 @@ from virtstain.training.folder import RunFolder, what_is_asked
 from virtstain.training.health import shown
 from virtstain.training.listing import list_slides, with_holdout
 from virtstain.training.loop import Loop
-from virtstain.training.options import DistillOptions, OnEvent, Paths, Reporter, Scores, TrainResult
+from virtstain.training.options import DistillOptions, OnEvent, Reporter, Scores, TrainResult
 from virtstain.training.pupil import Lessons, Pupil, ask_teacher
 from virtstain.training.ranks import Ranks, joined
 from virtstain.training.shelf import Shelf
 from virtstain.training.validation import Fields
 
 _FIELDS = 96
+_OTHER_SLIDES = (
+    "It finds the slides of its distillation familiar. Its teacher may never have seen their like."
+)
 
 
 def distill(
@@ -48,7 +52,7 @@ def distill(
     teacher = model if isinstance(model, Model) else load_model(model)
     entries, folder = (
         with_holdout(list_slides(slides), options.holdout),
-        RunFolder(Path(out), options.overwrite),
+        RunFolder(Path(out), options),
     )
     inputs = {teacher.folder / CARD_FILE, *(entry.folder or entry.path for entry in entries)}
     with joined(options.device, options.precision) as ranks:
@@ -72,7 +76,7 @@ class _Job:
 
     def run(self) -> TrainResult:
         asked = what_is_asked(self.options, data=self.data.identity, model=self.teacher.card.weights_sha256)
-        checkpoint = self.folder.earlier("distill", asked) or Checkpoint(
+        checkpoint = self.folder.earlier("distill", asked, self.reporter) or Checkpoint(
             Run(command="distill", asked=asked, recipe=self._lessons().model_dump())
         )
         lessons, resumed = Lessons.model_validate(checkpoint.run.recipe), checkpoint.step
@@ -120,7 +124,10 @@ class _Job:
             *self._verdict(scores, bank.numpy()[:_FIELDS]),
             *(f"The teacher: {limit}"[:2000] for limit in card.limits),
         ]
-        self.exporter.write(self.folder.out, pupil.student, limits)
+        measure = calibrating(self.data.sources, self.shelf, target, self.reporter, self.teacher)
+        if card.familiarity is None:
+            limits.append(_OTHER_SLIDES)
+        self.exporter.write(self.folder.out, pupil.student, limits, measure)
 
     def _facts(self, lessons: Lessons) -> dict[str, object]:
         card = self.teacher.card

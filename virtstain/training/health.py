@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from virtstain.errors import TrainingError
+from virtstain.inference.quality import INVERTED
 from virtstain.slides.provenance import Chromogen
 from virtstain.training.checkpoints import Check
 from virtstain.training.options import Scores
@@ -21,11 +22,16 @@ UNCHECKED = (
     "Marker placement is unchecked: no serial section was held out. Unpaired training can look right and "
     "stain the wrong tissue. Train with --pairs, or compare with real sections by virtstain eval."
 )
+SEEN_BEFORE = (
+    "The starting model was trained on a slide that is held out here. "
+    "Unless it held out the same tissue, the "
+    "scores are too good."
+)
 
 
 def faults(scores: Scores) -> tuple[str, ...]:
     found = {
-        "inverted": (scores["brightness_correlation"] or 0) < -0.2,
+        "inverted": (scores["brightness_correlation"] or 0) < INVERTED,
         "collapsed": (scores["contrast_kept"] or 0) < 0.1,
         "blurred": (scores["detail_kept"] or 0) < 0.2,
         "unchanged": (scores["change"] or 0) < 4,
