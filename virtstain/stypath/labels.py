@@ -112,7 +112,7 @@ def _known(row: Row, column: str) -> str:
 def _names(files: Sequence[Path], folder: Path) -> list[str]:
     """From the table's folder, or else from the nearest one that holds every image."""
     if not all(file.is_relative_to(folder) for file in files):
-    folder = Path(os.path.commonpath([file.parent for file in files]))
+        folder = Path(os.path.commonpath([file.parent for file in files]))
     return [file.relative_to(folder).as_posix() for file in files]
 
 
