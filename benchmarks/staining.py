@@ -29,7 +29,7 @@ def run(bench: Bench) -> None:
     instance = random_model(bench.folder / "instance", Architecture())
 
     bench.report(
-        "Limit of direct convolution at the peak rate", _peak_flops(bench) / FLOP_PER_PIXEL / 1e6, "MP/s"
+        "Limit of direct convolution at the peak rate", peak_flops(bench) / FLOP_PER_PIXEL / 1e6, "MP/s"
     )
     paper = _script(bench, batch=1, tuned=False)
     bench.report("The paper's recipe", paper, "MP/s")
@@ -104,7 +104,7 @@ def _script(bench: Bench, batch: int, tuned: bool) -> float:
 
 
 @torch.inference_mode()
-def _peak_flops(bench: Bench) -> float:
+def peak_flops(bench: Bench) -> float:
     """The faster of a large matrix product and a convolution that fits the cache."""
     side = 8192 if bench.on_gpu else 2048
     matrix = bench.target.put(torch.randn(side, side))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import virtstain
 from benchmarks.harness import Bench
-from benchmarks.staining import _peak_flops
+from benchmarks.staining import peak_flops
 from benchmarks.stypath_reference import (
     PlainLoss,
     colour_gap,
@@ -71,7 +71,7 @@ def _compare(
     """Ours makes `count` images, and each script the first `compared` of them."""
     name, device = f"{shape[0]} x {shape[1]}", bench.target.device
     ours, triples = _virtstain(bench, backbone, shape, count)
-    limit = 100 * FLOP_PER_PIXEL * shape[0] * shape[1] / _peak_flops(bench)
+    limit = 100 * FLOP_PER_PIXEL * shape[0] * shape[1] / peak_flops(bench)
     bench.report(f"virtstain, {name}, {count} images", ours, "s each")
     bench.report("  the limit of its products at the peak rate", limit, "s each")
     gaps = [colour_gap(made, style) / colour_gap(content, style) for content, style, made in triples]

@@ -10,6 +10,8 @@ from virtstain.errors import DeviceError
 from virtstain.nets.pixels import to_pixels
 from virtstain.slides.readers.base import Pixels
 
+_BAND_PIXELS = 1 << 16
+
 
 @dataclass(frozen=True)
 class Arriving:
@@ -63,8 +65,17 @@ class Transfer:
 
     def fetch(self, head: Tensor, embedding: Tensor | None = None) -> Arriving:
         """Turn the head's output for one window into pixels, and start bringing them back."""
-        values = head.float()
-        results = to_pixels(values.tanh())[0].contiguous(), values.sum()
+        # On a CPU, in bands that stay in the cache.
+        rows = _BAND_PIXELS // head.shape[3] + 1 if head.device.type == "cpu" else head.shape[2]
+        image, total = (
+            head.new_empty((*head.shape[2:], 3), dtype=torch.uint8),
+            head.new_zeros((), dtype=torch.float32),
+        )
+        for band, place in zip(head.split(rows, 2), image.split(rows), strict=True):
+            values = band.float()
+            total += values.sum()
+            place.copy_(to_pixels(values.tanh())[0])
+        results = image, total
         extra = () if embedding is None else (embedding.contiguous(),)
         if not self._cuda:
             return Arriving(results[0].cpu(), results[1].cpu(), None, *(t.cpu() for t in extra))

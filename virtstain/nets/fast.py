@@ -51,6 +51,9 @@ class FastGenerator:
 
     def __init__(self, generator: Network, target: Target, layout: Layout, fold: bool = True) -> None:
         self._target, self._layout = target, layout
+        if layout.band_pixels is not None and generator.architecture.family == "student":
+            # It has no full-size layers, so more of its rows fit the cache.
+            self._layout = replace(layout, band_pixels=3 * layout.band_pixels)
         builder = _Builder(generator, target, layout, fold)
         self._encoder, self._decoder = builder.build()
         self._chain, self._owed = Chain((self._encoder, self._decoder)), builder.owed.to(target.device)
