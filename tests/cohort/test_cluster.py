@@ -1,3 +1,5 @@
+import os
+import socket
 import subprocess
 import sys
 import time
@@ -10,8 +12,10 @@ import torch
 
 from tests.cohort.cohorts import run, slides, statuses
 from tests.helpers import load, tissue, write_tiff
+from virtstain.errors import DeviceError
 
 distributed = pytest.importorskip("distributed", reason="the cluster extra is not installed")
+dask = pytest.importorskip("dask")
 psutil = pytest.importorskip("psutil")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -72,6 +76,7 @@ def test_a_killed_workers_slide_resumes_on_the_other(tiny, tmp_path):
 def test_several_devices_share_the_work_and_listen_on_loopback_only(tiny, tmp_path, devices):
     given, addresses = slides(tmp_path, "a.tif", "b.tif", "c.tif"), []
     (tmp_path / "empty.svs").touch()
+    environment = dict(os.environ)
 
     def look(_):
         processes = psutil.Process(), *psutil.Process().children(recursive=True)
@@ -82,5 +87,14 @@ def test_several_devices_share_the_work_and_listen_on_loopback_only(tiny, tmp_pa
     )
     assert statuses(result) == {"a": "done", "b": "done", "c": "done", "empty": "failed"}
     assert set(addresses) == {"127.0.0.1"}
+    assert dict(os.environ) == environment
     run(given, tmp_path / "alone", tiny["fixed"], device=result.slides[0].device)
     assert_same_outputs(tmp_path / "out", tmp_path / "alone", 3)
+
+
+def test_a_scheduler_that_is_not_there_is_named(tiny, tmp_path):
+    with socket.socket() as reserved, dask.config.set({"distributed.comm.timeouts.connect": "0.3s"}):
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        with pytest.raises(DeviceError, match=f"{address} cannot be reached"):
+            run(slides(tmp_path, "a.tif"), tmp_path / "out", tiny["fixed"], {"scheduler": address})

@@ -56,7 +56,7 @@ def test_a_lattice_holds_the_centres_inside_a_box(start, length, size):
 def test_probes_are_the_plain_embedding(layout, core):
     generator, pixels = random_generator(norm="fixed"), torch.from_numpy(tissue(192, 176))
     fast = FastGenerator(generator, choose_target("cpu", "fp32"), layout)
-    _, probes = fast.probing(pixels[core.grow(fast.margin).slices], core)
+    _, probes = fast(pixels[core.grow(fast.margin).slices], core)
     expected = generator.encode(to_input(pixels[None]))[0, :, 2::4, 2::4].permute(1, 2, 0)
     torch.testing.assert_close(probes, expected[core.lattice(16).slices], atol=1e-4, rtol=0)
 

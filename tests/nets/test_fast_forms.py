@@ -36,7 +36,7 @@ def test_fast_form_equals_the_plain_one(layout, down, up, norm):
     fast = FastGenerator(generator, CPU, layout)
     pixels, m = window(core, fast.margin), fast.margin
     expected = generator(to_input(pixels[None]))[:, :, m:-m, m:-m]
-    torch.testing.assert_close(fast(pixels, core).tanh(), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(fast(pixels, core)[0].tanh(), expected, atol=2e-5, rtol=0)
 
 
 @layouts
@@ -48,7 +48,9 @@ def test_a_field_of_one_tiles_statistics_gives_that_tiles_output(layout, down, u
     pixels, m = window(core, fast.margin), fast.margin
     table = AloneGenerator(generator, CPU, careful=False).statistics(pixels[None])[None]
     channels = [unit.conv.out_channels for _, unit in generator.named_units()]
-    output = fast(pixels, core, FieldNormaliser(table, Box(0, 0, 1, 1), 256, core.grow(m), channels)).tanh()
+    output = fast(pixels, core, FieldNormaliser(table, Box(0, 0, 1, 1), 256, core.grow(m), channels))[
+        0
+    ].tanh()
     torch.testing.assert_close(output, generator(to_input(pixels[None]))[:, :, m:-m, m:-m], atol=1e-3, rtol=0)
 
 

@@ -56,7 +56,7 @@ def test_a_students_fast_form_equals_its_plain_one(layout, width):
     fast = FastGenerator(student, choose_target("cpu", "fp32"), layout)
     core, pixels = Box(40, 32, 52, 44), torch.from_numpy(tissue(160, 120))
     expected = student(to_input(pixels[None]))[..., *core.slices]
-    assert torch.allclose(fast(pixels[core.grow(fast.margin).slices], core).tanh(), expected, atol=1e-5)
+    assert torch.allclose(fast(pixels[core.grow(fast.margin).slices], core)[0].tanh(), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("norm", ["fixed", "instance"])

@@ -43,6 +43,6 @@ def test_guidance_places_a_marker_that_darkness_does_not_show(tmp_path):
 
     assert abs(correlation(he.mean(2))) < 0.15
     (guided, reported), (unpaired, _) = learn("guided"), learn("unpaired", guide_weight=0)
-    print(correlation(he.mean(2)), guided, reported, unpaired)
+    print(f"Darkness {correlation(he.mean(2)):.2f}, guided {guided:.2f}, unpaired {unpaired:.2f}")
     assert min(guided, reported) >= 0.8
     assert guided > unpaired + 0.1

@@ -6,7 +6,7 @@ from typer import Option
 
 import virtstain
 from virtstain.cli import learning
-from virtstain.cli.shell import Json, ModelName, SlideMpp, Verbose, reporting
+from virtstain.cli.shell import Device, Json, ModelName, Seed, SlideMpp, Verbose, reporting
 from virtstain.training.options import DistillOptions
 
 
@@ -27,8 +27,8 @@ def distill(
     ] = DistillOptions.least_dice,
     check_every: learning.CheckEvery = None,
     name: learning.Name = None,
-    seed: learning.Seed = 0,
-    device: learning.Device = None,
+    seed: Seed = 0,
+    device: Device = None,
     precision: learning.Precision = None,
     overwrite: learning.Restart = False,
     json: Json = False,

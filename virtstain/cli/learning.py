@@ -32,8 +32,6 @@ Blocks = Annotated[int | None, Option(metavar="N", help="Residual blocks.")]
 LearningRate = Annotated[float | None, Option(metavar="X", help="The highest rate of the schedule.")]
 CheckEvery = Annotated[int | None, Option(metavar="N", help="Steps between held-out scores and samples.")]
 Name = Annotated[str | None, Option(help="The model's name.", show_default="the folder's")]
-Seed = Annotated[int, Option(metavar="N", help="Decides every random choice.")]
-Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:N or mps.", show_default="the best")]
 Precision = Annotated[str | None, Option(metavar="fp32|fp16|bf16", show_default="the device's best")]
 Restart = Annotated[bool, Option("--overwrite", help="Start again if --out holds a finished or another run.")]
 

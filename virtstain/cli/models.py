@@ -7,7 +7,17 @@ from typer import Argument, Option, Typer
 
 import virtstain
 from virtstain.cli import learning
-from virtstain.cli.shell import Json, Overwrite, SlideMpp, Verbose, print_json, print_table, reporting, say
+from virtstain.cli.shell import (
+    Device,
+    Json,
+    Overwrite,
+    SlideMpp,
+    Verbose,
+    print_json,
+    print_table,
+    reporting,
+    say,
+)
 
 if TYPE_CHECKING:
     from virtstain.modelstore.card import Card
@@ -82,7 +92,7 @@ def calibrate(
         Path | None, Option(metavar="DIR", help="Write a copy, and leave the model as it is.")
     ] = None,
     slide_mpp: SlideMpp = None,
-    device: learning.Device = None,
+    device: Device = None,
     precision: learning.Precision = None,
     overwrite: Overwrite = False,
     json: Json = False,

@@ -8,7 +8,18 @@ from typer import Argument, Option
 
 import virtstain
 from virtstain.cli import learning
-from virtstain.cli.shell import Json, Overwrite, SlideMpp, Verbose, print_json, print_table, reporting, say
+from virtstain.cli.shell import (
+    Device,
+    Json,
+    Overwrite,
+    Seed,
+    SlideMpp,
+    Verbose,
+    print_json,
+    print_table,
+    reporting,
+    say,
+)
 from virtstain.errors import UsageError
 from virtstain.slides.writers.formats import has_image_suffix
 from virtstain.training.options import SensitivityOptions
@@ -28,8 +39,8 @@ def sensitivity(
         list[float] | None,
         Option(metavar="X", help="A change's strength; 1 is none. Repeatable.", show_default="0.5 to 1.5"),
     ] = None,
-    seed: learning.Seed = 0,
-    device: learning.Device = None,
+    seed: Seed = 0,
+    device: Device = None,
     precision: Annotated[
         str, Option(metavar="fp32|fp16|bf16", help="Lower ones hide small errors.")
     ] = "fp32",

@@ -26,6 +26,10 @@ SlideMpp = Annotated[
     typer.Option(metavar="X", help="Microns per level-0 pixel; overrides what the slide records."),
 ]
 OwnMpp = Annotated[float | None, typer.Option(metavar="X", help="Like --slide-mpp, for that input alone.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="Decides every random choice.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="D", help="cpu, cuda, cuda:N or mps.", show_default="the best")
+]
 ModelName = Annotated[
     str | None,
     typer.Option(metavar="NAME|DIR", help="A built-in model or a model's folder.", show_default="he-ck7"),

@@ -8,7 +8,17 @@ from typer import Option
 
 import virtstain
 from virtstain.cli import stypath_shell as shared
-from virtstain.cli.shell import Json, Overwrite, Verbose, print_json, print_table, reporting, say
+from virtstain.cli.shell import (
+    Device,
+    Json,
+    Overwrite,
+    Seed,
+    Verbose,
+    print_json,
+    print_table,
+    reporting,
+    say,
+)
 from virtstain.stypath.options import AugmentOptions
 
 
@@ -24,14 +34,14 @@ def stypath_augment(
         ),
     ] = None,
     backbone: shared.BackboneName = None,
-    seed: shared.Seed = AugmentOptions.seed,
+    seed: Seed = AugmentOptions.seed,
     label_column: shared.LabelColumn = None,
     group_column: shared.GroupColumn = None,
     alpha: shared.Alpha = AugmentOptions.alpha,
     iterations: shared.Iterations = AugmentOptions.iterations,
     style_size: shared.StyleSize = AugmentOptions.style_size,
     batch_size: shared.BatchSize = None,
-    device: shared.Device = None,
+    device: Device = None,
     precision: shared.Precision = None,
     overwrite: Overwrite = False,
     json: Json = False,

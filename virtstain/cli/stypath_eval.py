@@ -9,8 +9,10 @@ from typer import Option
 import virtstain
 from virtstain.cli import stypath_shell as shared
 from virtstain.cli.shell import (
+    Device,
     Json,
     Overwrite,
+    Seed,
     Verbose,
     print_json,
     print_table,
@@ -48,14 +50,14 @@ def stypath_eval(
     ] = None,
     label_column: shared.LabelColumn = None,
     group_column: shared.GroupColumn = None,
-    seed: shared.Seed = Defaults.seed,
+    seed: Seed = Defaults.seed,
     backbone: shared.BackboneName = None,
     iterations: shared.Iterations = Defaults.iterations,
     alpha: shared.Alpha = Defaults.alpha,
     style_size: shared.StyleSize = Defaults.style_size,
     batch_size: shared.BatchSize = None,
     precision: shared.Precision = None,
-    device: shared.Device = None,
+    device: Device = None,
     overwrite: Overwrite = False,
     json: Json = False,
     verbose: Verbose = False,

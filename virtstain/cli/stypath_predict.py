@@ -8,7 +8,17 @@ from typer import Argument, Exit, Option
 
 import virtstain
 from virtstain.cli import stypath_shell as shared
-from virtstain.cli.shell import SOME_FAILED, Json, Overwrite, Verbose, print_json, print_table, reporting, say
+from virtstain.cli.shell import (
+    SOME_FAILED,
+    Device,
+    Json,
+    Overwrite,
+    Verbose,
+    print_json,
+    print_table,
+    reporting,
+    say,
+)
 from virtstain.errors import SlideError
 from virtstain.stypath.options import PASSES
 
@@ -18,7 +28,7 @@ def stypath_predict(
     images: Annotated[list[Path], Argument(help="Images, or folders of them.")],
     out: Annotated[Path | None, Option(metavar="CSV", help="Write a table, with every probability.")] = None,
     passes: shared.Passes = PASSES,
-    device: shared.Device = None,
+    device: Device = None,
     precision: shared.Precision = None,
     overwrite: Overwrite = False,
     json: Json = False,

@@ -29,9 +29,8 @@ StyleSize = Annotated[int, Option(metavar="N", help="Larger images are styled at
 BatchSize = Annotated[
     int | None, Option(metavar="N", help="The most images styled at once.", show_default="by the device")
 ]
-Seed = Annotated[int, Option(metavar="N", help="Decides everything that is drawn at random.")]
+
 Passes = Annotated[int, Option(metavar="N", help="Monte Carlo dropout passes for each image.")]
-Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:N or mps.", show_default="the best")]
 Precision = Annotated[str | None, Option(metavar="fp32|bf16", show_default="bf16 where it is native")]
 
 RESUMES = "Interrupted. Repeat the command to resume."

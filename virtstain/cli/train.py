@@ -8,7 +8,7 @@ from typer import Option
 
 import virtstain
 from virtstain.cli import learning
-from virtstain.cli.shell import Json, OwnMpp, SlideMpp, Verbose, reporting
+from virtstain.cli.shell import Device, Json, OwnMpp, Seed, SlideMpp, Verbose, reporting
 from virtstain.training.options import Preset, TrainOptions
 
 
@@ -62,8 +62,8 @@ def train(
         Option(metavar="dab|red|#RRGGBB", help="Twice for a double stain.", show_default="dab"),
     ] = None,
     licence: Annotated[str | None, Option(help="For the card.")] = None,
-    seed: learning.Seed = 0,
-    device: learning.Device = None,
+    seed: Seed = 0,
+    device: Device = None,
     precision: learning.Precision = None,
     compile: Annotated[
         bool | None, Option(help="Use torch.compile, and CUDA graphs.", show_default="on a GPU")

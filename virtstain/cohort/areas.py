@@ -14,7 +14,6 @@ from virtstain.registration.warp import Scaling
 from virtstain.slides.geojson import Polygon, Region, bounding_box
 from virtstain.slides.mask import CELL
 from virtstain.slides.slide import open_slide
-from virtstain.slides.tissue import glass_level
 from virtstain.threads import ahead
 
 _CHUNK, _OVERLAP = 1024, 32
@@ -26,7 +25,7 @@ def measure_areas(run: Run, regions: Sequence[Region]) -> tuple[Areas, ...]:
 
     Tissue is found in the source, since a model may make it as pale as glass.
     """
-    card, output, source_glass = run.stainer.model.card, run.output.path, glass_level(run.slide.thumbnail)
+    card, output, source_glass = run.stainer.model.card, run.output.path, run.glass
     unmix, glass = Unmixer(card.chromogens) if card.chromogens else None, card.glass_rgb
     given_mask = None if isinstance(run.options.mask, bool) else run.mask
     with open_slide(output) as slide:

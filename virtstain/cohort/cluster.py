@@ -1,6 +1,7 @@
 """Slides on Dask distributed: one task a slide, and one worker a GPU."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -99,19 +100,28 @@ def _call_off(client: distributed.Client, futures: Futures, brief: _Brief) -> No
         client.run(_dismiss, brief)
 
 
-def local_cluster(workers: int) -> distributed.LocalCluster:
+@contextmanager
+def local_cluster(workers: int) -> Iterator[distributed.LocalCluster]:
     """On loopback alone, and with keys of its own: other users of the machine can reach loopback too."""
-    return distributed.LocalCluster(
-        n_workers=workers,
-        threads_per_worker=IN_HAND - 1,
-        host=_LOOPBACK,
-        security=True,
-        dashboard_address=f"{_LOOPBACK}:0",
-        worker_dashboard_address=f"{_LOOPBACK}:0",
-        scheduler_kwargs={"dashboard": False},
-        memory_limit=0,
-        silence_logs=logging.ERROR,
-    )
+    before = dict(os.environ)
+    try:
+        with distributed.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=IN_HAND - 1,
+            host=_LOOPBACK,
+            security=True,
+            dashboard_address=f"{_LOOPBACK}:0",
+            worker_dashboard_address=f"{_LOOPBACK}:0",
+            scheduler_kwargs={"dashboard": False},
+            memory_limit=0,
+            silence_logs=logging.ERROR,
+        ) as cluster:
+            yield cluster
+    finally:
+        # Dask sets its workers' variables in this process, which would hold later programs to one thread.
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _stain(member: Member, brief: _Brief) -> SlideRecord:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from virtstain import __version__
+from virtstain.errors import SlideError
 from virtstain.files import StrPath, digest, protect, refuse_existing, write_whole
 from virtstain.geometry import Box
 from virtstain.inference.engine import Engine
@@ -26,7 +27,7 @@ from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.mask import TissueMask
 from virtstain.slides.provenance import ModelUsed, Origin, Provenance
 from virtstain.slides.slide import Slide, open_slide, record_of
-from virtstain.slides.tissue import glass_level
+from virtstain.slides.tissue import USUAL_GLASS, glass_level
 from virtstain.slides.view import SNAP, View
 from virtstain.slides.writers.container import Canvas
 from virtstain.slides.writers.formats import output_for
@@ -125,7 +126,7 @@ class Run:
         refuse_existing(self.output.path, self.output.overwrite)
         if self.result.preview is not None:
             protect(self.result.preview, self.output.inputs)
-        self._inspector = Inspector(self.stainer, self.area, self.mask, glass_level(self.slide.thumbnail))
+        self._inspector = Inspector(self.stainer, self.area, self.mask, self.glass)
 
     def plan(self) -> Engine:
         self.stainer.begin(self.slide, self.view)
@@ -159,6 +160,17 @@ class Run:
     @cached_property
     def mask(self) -> TissueMask | None:
         return mask_to_stain(self.slide, self.view, self.area, self.options.mask)
+
+    @cached_property
+    def glass(self) -> float:
+        """The green of the source's glass. Without the mask's search, only the region need be readable."""
+        is_whole = self.options.mask is True or self.options.region is None
+        try:
+            return glass_level(
+                self.slide.thumbnail if is_whole else self.slide.picture(self.view.to_base(self.area))
+            )
+        except SlideError:
+            return USUAL_GLASS  # staining goes as far as it can, and then names the place
 
     def _is_like(self, found: Provenance) -> bool:
         ours, free = (

@@ -131,7 +131,7 @@ class FoldedStainer(Stainer):
             try:
                 seen = core.grow(self._net.margin)
                 pixels = self.transfer.send(window.pixels)[seen.within(window.seen)]
-                result = self.transfer.fetch(*self._net.probing(pixels, core, self._normaliser(window)))
+                result = self.transfer.fetch(*self._net(pixels, core, self._normaliser(window)))
             except (RuntimeError, MemoryError) as error:
                 self._shrink(core, error)
                 waiting.append(core)

@@ -61,17 +61,14 @@ class FastGenerator:
         self.margin = ceil_div(max(-seen.x, seen.right - STRIDE), STRIDE) * STRIDE
         """The context, in pixels on each side, that a core needs."""
 
-    def __call__(self, pixels: Tensor, core: Box, normaliser: Normaliser | None = None) -> Tensor:
-        """Map uint8 (H, W, 3) that cover `core.grow(margin)` to the head's output, before tanh, on `core`.
+    def __call__(
+        self, pixels: Tensor, core: Box, normaliser: Normaliser | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Map uint8 (H, W, 3) that cover `core.grow(margin)` to the head's output, before tanh, on `core`;
+        and to the embedding at the points of `core.lattice(PROBE_SPACING)`, as (rows, columns, C).
 
         The edges of `core` are multiples of `STRIDE` in the slide.
         """
-        return self.probing(pixels, core, normaliser)[0]
-
-    def probing(
-        self, pixels: Tensor, core: Box, normaliser: Normaliser | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Also gives the embedding at the points of `core.lattice(PROBE_SPACING)`, as (rows, columns, C)."""
         needed = self._chain.needs(core)
         pixels = pixels[needed.within(core.grow(self.margin))][None]
         encode, middle = self._encoder.open(Place(needed.x, needed.y, span=1), normaliser)

@@ -20,6 +20,8 @@ FAINT, CLEAR = 4, 16
 count where several lie together; a clear one counts alone."""
 FAT_MICRONS = 160
 """Gaps up to this wide are closed: the inside of a fat cell looks like glass."""
+USUAL_GLASS = 245.0
+"""Its green, for where none can be seen."""
 _CHUNK_CELLS = 256
 
 

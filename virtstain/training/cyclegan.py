@@ -146,7 +146,7 @@ class CycleGan:
             if self._compiled:
                 # Each generator runs twice in a step, so the graph cannot be cut by parameter.
                 torch._dynamo.config.optimize_ddp = False
-            self._objective = DistributedDataParallel(self._objective, broadcast_buffers=False)
+            self._objective = DistributedDataParallel(self._objective)
 
 
 def _drawn(network: N) -> N:

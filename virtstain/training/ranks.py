@@ -1,5 +1,6 @@
 """The processes that `torchrun` started, or this one alone."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -86,5 +87,7 @@ def joined(device: str | None, precision: str | None) -> Iterator[Ranks]:
         try:
             yield Ranks(target, distributed.get_rank(), count)
         finally:
+            # What still held the group at exit would abort the process, from one of its threads.
+            gc.collect()
             if ours:
                 distributed.destroy_process_group()

@@ -16,7 +16,7 @@ from virtstain.inference.inputs import view_to_stain
 from virtstain.registration.transform import Direction
 from virtstain.slides.mask import CELL
 from virtstain.slides.slide import open_among, open_slide
-from virtstain.slides.tissue import find_tissue, glass_level
+from virtstain.slides.tissue import USUAL_GLASS, find_tissue, glass_level
 from virtstain.threads import ahead
 from virtstain.training.grouping import UNKNOWN, groups_of
 from virtstain.training.listing import Entry
@@ -58,7 +58,7 @@ class Section:
     """Kept for validation."""
     trusted: Grid
     """Where the partner shows the same tissue."""
-    glass: float = 245
+    glass: float = USUAL_GLASS
     """The green of its glass. A tile may show none, so a usual value stands for it."""
     given_transform: str = ""
     """The fingerprint of the user's own, for a source."""
@@ -132,7 +132,7 @@ def survey(scans: Sequence[Scan], mpp: float, reporter: Reporter) -> list[Sectio
                     )
                 held[view.covering(region.clip(slide.bounds)).cells(PLOT).slices] = True
             trusted = np.zeros(shape, bool)
-            glass = Section.glass if scan.is_tile else glass_level(slide.thumbnail)
+            glass = USUAL_GLASS if scan.is_tile else glass_level(slide.thumbnail)
             return Section(
                 scan, slide.require_mpp(), mpp, view.bounds, view.downsample, tissue, held, trusted, glass
             )

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +64,8 @@ def train(
         ranks.from_leader(lambda: held.enter_context(folder.locked(inputs)))
         reporter = Reporter(progress if ranks.is_leader else None)
         job = _Job(options, given, folder, ranks, shelf, reporter)
-        result = job.run(*ranks.from_leader(lambda: job.prepare(listing)))
+        result = job.run(*ranks.from_leader(partial(job.prepare, listing)))
+        del job
     return replace(result, seconds=time.perf_counter() - started)
 
 
