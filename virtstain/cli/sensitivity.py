@@ -67,11 +67,11 @@ def sensitivity(
         if json:
             print_json(asdict(result))
         else:
-            rows: dict[tuple[str, str], list[str]] = {}
+            rows: dict[tuple[str, float], list[str]] = {}
             for r in result.responses:
-                rows.setdefault((r.change, r.model), []).append(f"{r.mse:.3g} ({r.relative_mse:.1%})")
-            factors = dict.fromkeys(f"x {r.factor:g}" for r in result.responses)
-            print_table([[*key, *rows[key]] for key in sorted(rows)], ["Change", "Model", *factors])
+                rows.setdefault((r.change, r.factor), []).append(f"{r.mse:.3g} ({r.relative_mse:.1%})")
+            names = dict.fromkeys(r.model for r in result.responses)
+            print_table([[*key, *cells] for key, cells in rows.items()], ["Change", "Factor", *names])
         say(
             f"Embedding MSE over {result.tiles} tiles of {result.tile_size} px. "
             "In brackets, as a share of the "

@@ -182,7 +182,7 @@ class _Job:
 
     def _description(self) -> str:
         recipe, data = self.recipe, self.data
-        guided = f"guided by {data.pairs} pairs" if recipe.guide else "unpaired"
+        guided = f"guided by {data.pairs} pair{'s' * (data.pairs > 1)}" if recipe.guide else "unpaired"
         start = f", starting from {self.given[0].card.name}" if self.given else ""
         return (
             f"with the {self.options.preset} preset{start}, {guided}, on {len(data.sources)} source and "
