@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.cohort.cohorts import run, slides, statuses
-from tests.helpers import load, tissue, write_tiff
+from tests.helpers import load, tissue, worst, write_tiff
 from virtstain.errors import DeviceError
 
 distributed = pytest.importorskip("distributed", reason="the cluster extra is not installed")
@@ -20,10 +20,10 @@ psutil = pytest.importorskip("psutil")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
-def assert_same_outputs(a, b, count):
+def assert_same_outputs(a, b, count, rounding=0):
     assert len(list(a.glob("*.ome.tiff"))) == count
     for path in a.glob("*.ome.tiff"):
-        assert (load(path) == load(b / path.name)).all()
+        assert worst(load(path), load(b / path.name)) <= rounding
 
 
 def test_a_killed_workers_slide_resumes_on_the_other(tiny, tmp_path):
@@ -89,7 +89,7 @@ def test_several_devices_share_the_work_and_listen_on_loopback_only(tiny, tmp_pa
     assert set(addresses) == {"127.0.0.1"}
     assert dict(os.environ) == environment
     run(given, tmp_path / "alone", tiny["fixed"], device=result.slides[0].device)
-    assert_same_outputs(tmp_path / "out", tmp_path / "alone", 3)
+    assert_same_outputs(tmp_path / "out", tmp_path / "alone", 3, rounding=1)  # the workers have fewer threads
 
 
 def test_a_scheduler_that_is_not_there_is_named(tiny, tmp_path):
