@@ -5,6 +5,7 @@ import io
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -46,6 +47,15 @@ def column_key(title: str) -> str:
 def name_key(name: str) -> str:
     """Equal for two ways of typing one name."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def numbered(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """A name that repeats, or is `taken`, gets a number."""
+    used, distinct = Counter(taken), []
+    for name in names:
+        used[name] += 1
+        distinct.append(name if used[name] == 1 else f"{name} ({used[name]})")
+    return distinct
 
 
 @dataclass(frozen=True)

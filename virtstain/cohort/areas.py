@@ -27,7 +27,7 @@ def measure_areas(run: Run, regions: Sequence[Region]) -> tuple[Areas, ...]:
     """
     card, output, source_glass = run.stainer.model.card, run.output.path, run.glass
     unmix, glass = Unmixer(card.chromogens) if card.chromogens else None, card.glass_rgb
-    given_mask = None if isinstance(run.options.mask, bool) else run.mask
+    given_mask = run.given_mask
     with open_slide(output) as slide:
         assert slide.provenance is not None
         assert slide.provenance.source is not None

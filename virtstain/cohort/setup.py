@@ -12,7 +12,7 @@ from virtstain.errors import SlideError, UsageError
 from virtstain.files import Paths, StrPath, as_paths
 from virtstain.geometry import Box
 from virtstain.inference.options import InferOptions
-from virtstain.modelstore.model import Model, load_model
+from virtstain.modelstore.model import Model, as_model
 from virtstain.nets.devices import device_names
 from virtstain.slides.slide import check_mpp, open_slide
 from virtstain.slides.writers.formats import Format, compression_for, format_of, has_image_suffix, output_for
@@ -72,7 +72,7 @@ def set_up(
         only,
     )
     _refuse_overlaps(members, order)
-    loaded = model if isinstance(model, Model) else load_model(model)
+    loaded = as_model(model)
     return Setup(members, [m for m in members if cohort.is_in_shard(m.key)], loaded, order, devices, warnings)
 
 
@@ -98,6 +98,5 @@ def _refuse_overlaps(members: list[Member], order: Order) -> None:
                 if earlier.fingerprint not in ("", slide.fingerprint):
                     raise UsageError(
                         f"{member.path} would get the output of {earlier.source}, {output}. "
-                        "Rename it, choose "
-                        "another --out, or delete that output."
+                        "Rename it, choose another --out, or delete that output."
                     )

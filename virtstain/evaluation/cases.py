@@ -9,7 +9,7 @@ from virtstain.errors import SlideError, TableError, UsageError
 from virtstain.evaluation.options import EvalOptions
 from virtstain.slides.finding import is_collection, is_slide_name
 from virtstain.slides.writers.formats import stem_of
-from virtstain.tables import PATIENT_COLUMNS, Row, name_key, read_table
+from virtstain.tables import PATIENT_COLUMNS, Row, name_key, numbered, read_table
 
 CONTROL = "source (untranslated)"
 _MPP_COLUMNS = ("slide_mpp", "real_mpp", "virtual_mpp", "source_mpp")
@@ -78,8 +78,9 @@ def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list
         return row.path(column, path.parent)
 
     reals = [located(row, "real") for row in table.rows]
-    names = _numbered(
-        [row.text("slide") or name for row, name in zip(table.rows, _distinct_names(reals), strict=True)]
+    names = numbered(
+        [row.text("slide") or name for row, name in zip(table.rows, _distinct_names(reals), strict=True)],
+        [CONTROL],
     )
     cases, seen, spellings = [], dict[object, str](), dict[str, str]()
     for row, name, real in zip(table.rows, names, reals, strict=True):
@@ -118,17 +119,10 @@ def _distinct_names(paths: Sequence[Path]) -> list[str]:
     """Short names, with their folders' where needed to tell them apart."""
     names = [path.resolve().name if is_collection(path) else stem_of(path) for path in paths]
     counts = Counter(names)
-    return _numbered(
+    return numbered(
         [
             f"{path.absolute().parent.name}/{n}" if counts[n] > 1 else n
             for path, n in zip(paths, names, strict=True)
-        ]
+        ],
+        [CONTROL],
     )
-
-
-def _numbered(names: list[str]) -> list[str]:
-    used, numbered = Counter([CONTROL]), []
-    for name in names:
-        used[name] += 1
-        numbered.append(name if used[name] == 1 else f"{name} ({used[name]})")
-    return numbered

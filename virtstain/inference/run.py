@@ -19,7 +19,7 @@ from virtstain.inference.options import InferOptions, InferResult, OnProgress, P
 from virtstain.inference.quality import Inspector, quality_bytes
 from virtstain.inference.stainers import Stainer, make_stainer
 from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE
-from virtstain.modelstore.model import Model, load_model
+from virtstain.modelstore.model import Model, as_model
 from virtstain.nets.devices import choose_target, precision_of
 from virtstain.pictures import preview
 from virtstain.pictures.unfamiliarity import draw_unfamiliarity
@@ -48,7 +48,7 @@ def infer(
     """
     started, options, tell = time.perf_counter(), options or InferOptions(), progress or (lambda _: None)
     with open_slide(slide, options.slide_mpp) as source:
-        loaded = model if isinstance(model, Model) else load_model(model)
+        loaded = as_model(model)
         stainer = make_stainer(loaded, choose_target(options.device, options.precision), options)
         with slide_run(source, output_for(Path(out), source.path, options.format), stainer, options) as run:
             if not run.is_up_to_date():
@@ -161,6 +161,11 @@ class Run:
     def mask(self) -> TissueMask | None:
         return mask_to_stain(self.slide, self.view, self.area, self.options.mask)
 
+    @property
+    def given_mask(self) -> TissueMask | None:
+        """The user's own, and not one that was found."""
+        return None if isinstance(self.options.mask, bool) else self.mask
+
     @cached_property
     def glass(self) -> float:
         """The green of the source's glass. Without the mask's search, only the region need be readable."""
@@ -195,13 +200,16 @@ class Run:
             y=self.area.y * scale,
             downsample=scale,
         )
-        given_mask = None if isinstance(options.mask, bool) else self.mask
         settings: dict[str, str | int | float | None] = {
             "statistics": self.stainer.statistics.value,
             "precision": precision_of(self.stainer.target),
             "tile_size": options.tile_size,
             "overlap": options.overlap,
-            "mask": f"file {given_mask.digest}" if given_mask else "found" if options.mask else "none",
+            "mask": f"file {self.given_mask.digest}"
+            if self.given_mask
+            else "found"
+            if options.mask
+            else "none",
             "encoding": self.output.encoding,
             "familiarity": card.familiarity.threshold if card.familiarity else None,
         }

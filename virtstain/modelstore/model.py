@@ -47,6 +47,10 @@ def load_model(model: StrPath | None = None) -> Model:
     return Model(card, generator.eval().requires_grad_(False), folder)
 
 
+def as_model(model: Model | StrPath | None) -> Model:
+    return model if isinstance(model, Model) else load_model(model)
+
+
 def serialise(generator: Network) -> tuple[bytes, str]:
     """The weights file and its hash. A tensor is stored in fp16 where that loses nothing."""
     state = {name: tensor.cpu().contiguous() for name, tensor in generator.state_dict().items()}

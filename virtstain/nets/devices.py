@@ -57,6 +57,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
+def within_memory(target: Target, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise DeviceError(f"{target.device} ran out of memory. {remedy}") from error
+        raise
+
+
+@contextmanager
 def running_on(target: Target) -> Iterator[None]:
     """Inference settings."""
     with torch.inference_mode(), tuned_for(target):

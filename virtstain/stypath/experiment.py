@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from virtstain.files import StrPath
+from virtstain.nets.devices import within_memory
 from virtstain.slides.readers.base import Pixels
 from virtstain.stypath.arrays import from_unit, to_unit
 from virtstain.stypath.backbone import Notify
@@ -23,7 +24,7 @@ from virtstain.stypath.pretrained import Pretrained, load_pretrained
 from virtstain.stypath.records import Setting
 from virtstain.stypath.results import Experiment, arm_folder, has_outcome, load_cases, save_outcome
 from virtstain.stypath.samples import by_class
-from virtstain.stypath.stylist import resized, within_memory
+from virtstain.stypath.stylist import resized
 from virtstain.stypath.summary import summarise, write_results
 from virtstain.threads import ahead
 

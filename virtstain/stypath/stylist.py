@@ -3,9 +3,8 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import islice
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from virtstain.errors import DeviceError
-from virtstain.nets.devices import choose_training_target, is_out_of_memory, running_on
+from virtstain.nets.devices import choose_training_target, running_on, within_memory
 from virtstain.nets.kernels import Target
 from virtstain.stypath.backbone import Backbone
 from virtstain.stypath.images import LEAST_SIDE
@@ -37,16 +36,6 @@ def style_target(device: str | None, precision: str | None) -> Target:
     """By default bf16 where the device has it natively, and otherwise fp32."""
     target = choose_training_target(device, precision and precision.lower())
     return Target(target.device, torch.float32) if target.dtype == torch.float16 else target
-
-
-@contextmanager
-def within_memory(target: Target, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            raise DeviceError(f"{target.device} ran out of memory. {remedy}") from error
-        raise
 
 
 def resized(image: Tensor, shape: Shape) -> Tensor:

@@ -11,7 +11,7 @@ from virtstain.files import Paths, StrPath
 from virtstain.inference.arrays import ArrayStainer
 from virtstain.metrics.markers import GRAIN
 from virtstain.modelstore.card import CARD_FILE, TrainingData
-from virtstain.modelstore.model import Model, load_model
+from virtstain.modelstore.model import Model, as_model
 from virtstain.nets.devices import precision_of
 from virtstain.pictures.sheet import draw_sheet
 from virtstain.training.calibration import calibrating
@@ -49,7 +49,7 @@ def distill(
     The same call goes on where an interrupted one stopped.
     """
     started, options, reporter = time.perf_counter(), options or DistillOptions(), Reporter(progress)
-    teacher = model if isinstance(model, Model) else load_model(model)
+    teacher = as_model(model)
     entries, folder = (
         with_holdout(list_slides(slides), options.holdout),
         RunFolder(Path(out), options),
@@ -154,26 +154,29 @@ class _Job:
         self.reporter.say(f"Step {step:,}: against the teacher, {in_words(scores, self.teacher.card)}")
         return Check(step=step, scores=scores)
 
+    def _fidelity_on(self, bank: np.ndarray) -> Scores:
+        stain = ArrayStainer(self._snapshot(), self.ranks.target)
+        whole = [np.ones((bank.shape[1] // GRAIN,) * 2, bool)] * len(bank)
+        sources, answers = (list(np.ascontiguousarray(part)) for part in np.split(bank, 2, axis=3))
+        return fidelity(answers, list(map(stain, sources)), whole, self.teacher.card)
+
     def _verdict(self, held_out: Scores, bank: np.ndarray) -> list[str]:
         """Refuses a student that lost a marker. Returns what could not be checked."""
         card, faults, notes = self.teacher.card, [], []
+        on_bank: Scores = {}
         if (held_out["psnr_db"] or 0) < LEAST_PSNR and self.options.least_dice:
             faults.append(f"it is only {held_out['psnr_db']:.1f} dB from its teacher")
         for name in (chromogen.name for chromogen in card.chromogens):
             scores = held_out
             if not shows(scores, name):
                 # A negative held-out region must not pass a student that stains nothing.
-                stain = ArrayStainer(self._snapshot(), self.ranks.target)
-                whole = [np.ones((bank.shape[1] // GRAIN,) * 2, bool)] * len(bank)
-                sources, answers = (list(np.ascontiguousarray(part)) for part in np.split(bank, 2, axis=3))
-                scores = fidelity(answers, list(map(stain, sources)), whole, card)
+                scores = on_bank = on_bank or self._fidelity_on(bank)
                 where = "was checked only on training tissue" if shows(scores, name) else "is unchecked"
                 notes.append(f"The held-out tissue shows almost no {name}, so the student's {name} {where}.")
             if shows(scores, name) and (scores[f"{name}_dice"] or 0) < self.options.least_dice:
                 faults.append(
                     f"it lost the {name} marker (Dice {shown(scores[f'{name}_dice'])} with its teacher, "
-                    "under "
-                    f"--least-dice {self.options.least_dice:g})"
+                    f"under --least-dice {self.options.least_dice:g})"
                 )
         if faults:
             raise TrainingError(

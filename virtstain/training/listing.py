@@ -65,11 +65,13 @@ def list_slides(given: Paths | None) -> list[Entry]:
 
 def list_both(source: Paths | None, target: Paths | None, pairs: Path | None, aligned: bool) -> Listing:
     """With `aligned`, sources and targets of one name are pairs too."""
-    sources, targets = list_slides(source), list_slides(target)
+    targets = list_slides(target)
     if len(as_paths(source)) == 1 and (layout := _cyclegan_layout(as_paths(source)[0])):
         if targets:
             raise UsageError(f"{as_paths(source)[0]} holds trainA and trainB. Leave --target out.")
         sources, targets = layout
+    else:
+        sources = list_slides(source)
     listing = _read_pairs(pairs) if pairs else Listing()
     if aligned and not pairs:
         listing.pairs = _paired_by_name(sources, targets)

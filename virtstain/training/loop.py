@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from virtstain.errors import DeviceError, TrainingError
-from virtstain.nets.devices import is_out_of_memory
+from virtstain.nets.devices import within_memory
 from virtstain.threads import ahead
 from virtstain.training.checkpoints import Check, Checkpoint, damaged
 from virtstain.training.folder import RunFolder
@@ -64,18 +64,15 @@ class Loop(Generic[B]):
         elif self.ranks.is_leader:
             self.folder.forget_samples()
         try:
-            self._steps(checkpoint, check_every)
-        except (RuntimeError, MemoryError) as error:
+            with within_memory(self.ranks.target, "Lower --batch-size or --crop-size."):
+                self._steps(checkpoint, check_every)
+        except RuntimeError as error:
             if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
                 cause = str(error).strip().partition("\n")[0]
                 raise DeviceError(
                     f"torch cannot compile the step here ({cause}). Pass --no-compile."
                 ) from error
-            if not is_out_of_memory(error):
-                raise
-            raise DeviceError(
-                f"{self.ranks.target.device} is out of memory. Lower --batch-size or --crop-size."
-            ) from error
+            raise
 
     def _steps(self, checkpoint: Checkpoint, check_every: int | None) -> None:
         total, pending, saved = checkpoint.run.recipe["steps"], [], time.monotonic()
@@ -106,9 +103,8 @@ class Loop(Generic[B]):
         for row, column in (~losses.isfinite()).nonzero()[:1].tolist():
             raise TrainingError(
                 f"The {self.learner.terms[column]} loss is not finite at step "
-                f"{checkpoint.step + row + 1:,}. The "
-                "last checkpoint is kept. Repeat with --precision fp32, or start again with a lower "
-                "--learning-rate."
+                f"{checkpoint.step + row + 1:,}. The last checkpoint is kept. Repeat with --precision "
+                "fp32, or start again with a lower --learning-rate."
             )
         checkpoint.losses = torch.cat((checkpoint.losses, losses))
 

@@ -1,7 +1,6 @@
 """How much a model's embedding moves when colours change (Lahiani et al. 2019, section 3.5)."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, fields
 from os import PathLike
@@ -14,14 +13,14 @@ from torch import Tensor
 from virtstain.errors import UsageError
 from virtstain.files import Paths, StrPath, protect, refuse_existing, write_whole, writing
 from virtstain.modelstore.card import CARD_FILE
-from virtstain.modelstore.model import Model, load_model
+from virtstain.modelstore.model import Model, as_model
 from virtstain.nets import colours
 from virtstain.nets.devices import choose_target, running_on
 from virtstain.nets.kernels import Target
 from virtstain.nets.pixels import to_input
 from virtstain.nets.trainable import trainable
 from virtstain.pictures.curves import draw_curves
-from virtstain.tables import write_table
+from virtstain.tables import numbered, write_table
 from virtstain.threads import ahead
 from virtstain.training.crops import Cutter, find_places
 from virtstain.training.listing import list_slides
@@ -74,7 +73,7 @@ def sensitivity(
     """
     options, reporter = options or SensitivityOptions(), Reporter(progress)
     given = [models] if isinstance(models, Model | str | PathLike) else models
-    loaded, entries = [m if isinstance(m, Model) else load_model(m) for m in given], list_slides(slides)
+    loaded, entries = list(map(as_model, given)), list_slides(slides)
     if not loaded or not entries:
         raise UsageError("Give at least one --model and one of --slides.")
     if out is not None:
@@ -94,7 +93,7 @@ def sensitivity(
     )
     responses: list[Response] = []
     with Shelf() as shelf:
-        for name, model in zip(_names(loaded), loaded, strict=True):
+        for name, model in zip(numbered(model.card.name for model in loaded), loaded, strict=True):
             if not is_marked and {scan.fingerprint for scan in scans} & set(model.card.training_data.slides):
                 reporter.warn(f"{name} was trained on some of these slides. The paper uses test slides.")
             cutter = Cutter(places[model.card.mpp], shelf, reporter)
@@ -148,14 +147,6 @@ def _probe(
         )
         for change, mse in zip(changes, errors, strict=True)
     ]
-
-
-def _names(models: Sequence[Model]) -> list[str]:
-    used, names = Counter[str](), []
-    for name in (model.card.name for model in models):
-        used[name] += 1
-        names.append(name if used[name] == 1 else f"{name} ({used[name]})")
-    return names
 
 
 def _check_folder(out: Path, overwrite: bool, slides: list[Path], models: Sequence[Model]) -> None:
