@@ -61,12 +61,14 @@ def run(bench: Bench) -> None:
     bench.report("virtstain --help", min(bench.command("--help")[0] for _ in range(3)), "s")
 
 
-def _copy_core(stainer: FoldedStainer, window: Window) -> Iterator[tuple[virtstain.Box, Arriving]]:
+def _copy_core(
+    stainer: FoldedStainer, window: Window, *_: object
+) -> Iterator[tuple[virtstain.Box, Arriving]]:
     core = window.pixels.numpy()[window.core.within(window.seen)].copy()
     embedding = torch.zeros(
         *window.core.lattice(PROBE_SPACING).shape, stainer.model.card.architecture.embedding_channels
     )
-    yield window.core, Arriving(torch.from_numpy(core), torch.zeros(()), None, embedding)
+    yield window.core, Arriving(torch.from_numpy(core), torch.zeros(()), embedding)
 
 
 def file_to_file(bench: Bench, slide: Path, model: Path | str) -> float:

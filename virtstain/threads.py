@@ -21,8 +21,10 @@ def worker_count() -> int:
 
 
 @contextmanager
-def ahead(work: Callable[[T], R], items: Iterable[T], workers: int | None = None) -> Iterator[Iterator[R]]:
-    """Give `work(item)` in order, computed on threads, holding at most one result for each worker.
+def ahead(
+    work: Callable[[T], R], items: Iterable[T], workers: int | None = None, held: int | None = None
+) -> Iterator[Iterator[R]]:
+    """Give `work(item)` in order, computed on threads, holding at most `held` results, or one a worker.
 
     Leaving the context cancels what has not started.
     """
@@ -30,7 +32,7 @@ def ahead(work: Callable[[T], R], items: Iterable[T], workers: int | None = None
     pool = ThreadPoolExecutor(workers, "virtstain-ahead")
 
     def results() -> Iterator[R]:
-        pending = deque(pool.submit(work, item) for item in islice(remaining, workers))
+        pending = deque(pool.submit(work, item) for item in islice(remaining, held or workers))
         while pending:
             result = pending.popleft().result()
             pending.extend(pool.submit(work, item) for item in islice(remaining, 1))

@@ -21,7 +21,8 @@ from virtstain import Box
 from virtstain.errors import ModelError, OutputError, SlideError
 from virtstain.metrics.familiarity import fit_cloud
 from virtstain.nets.devices import choose_target
-from virtstain.nets.fast import CACHED, MATRIX_UNITS, FastGenerator, Layout
+from virtstain.nets.fast import FastGenerator
+from virtstain.nets.layouts import CACHED, MATRIX_UNITS, Layout
 from virtstain.nets.pixels import to_input
 
 CPU = virtstain.CalibrateOptions(device="cpu", precision="fp32")

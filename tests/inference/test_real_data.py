@@ -7,6 +7,7 @@ import virtstain
 from tests.helpers import load, psnr, stain, worst
 from virtstain import Box
 from virtstain.errors import SlideError
+from virtstain.nets.integers import cpu_has_int8
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 NODE = Box(1050, 200, 650, 550)
@@ -44,6 +45,14 @@ def test_goldens(shared, instance_model, tmp_path, name, device, precision):
     }
     output = stain(golden.with_name("input.png"), tmp_path / "a.png", model, **options)
     assert_close(output[inner, inner], load(golden)[inner, inner], precision)
+
+
+@pytest.mark.skipif(not cpu_has_int8(), reason="needs a CPU with AVX-512 VNNI")
+def test_golden_in_int8(shared, tmp_path):
+    golden, inner = shared / "golden/generator/fixed.png", (slice(64, -64),) * 2
+    options = {"slide_mpp": 1.05, "mask": False, "precision": "int8"}
+    output = stain(golden.with_name("input.png"), tmp_path / "a.png", "he-ck7", **options)
+    assert_close(output[inner], load(golden)[inner], "int8")
 
 
 @pytest.mark.parametrize(("device", "precision"), [TARGETS[0], TARGETS[1], *TARGETS[3:]])

@@ -25,7 +25,8 @@ from virtstain import Box
 from virtstain.errors import DeviceError, UsageError
 from virtstain.inference import local, stainers
 from virtstain.inference.windows import Planner, paper_spans
-from virtstain.nets.fast import MATRIX_UNITS, FastGenerator
+from virtstain.nets.fast import FastGenerator
+from virtstain.nets.layouts import MATRIX_UNITS
 from virtstain.slides.mask import CELL
 
 norms = pytest.mark.parametrize("norm", ["fixed", "instance"])
@@ -136,14 +137,14 @@ def test_an_identity_model_shows_no_shift_at_any_level(tmp_path):
 
 @norms
 def test_too_little_memory_means_smaller_windows(tiny, small_slide, whole, tmp_path, monkeypatch, norm):
-    run, room = FastGenerator.__call__, 200
+    run, room = FastGenerator.bands, 200
 
-    def limited(net, pixels, core, normaliser):
+    def limited(net, pixels, core, *rest):
         if max(core.shape) > room:
             raise torch.OutOfMemoryError
-        return run(net, pixels, core, normaliser)
+        return run(net, pixels, core, *rest)
 
-    monkeypatch.setattr(FastGenerator, "__call__", limited)
+    monkeypatch.setattr(FastGenerator, "bands", limited)
     assert worst(stain(small_slide, tmp_path / "a.png", tiny[norm]), whole[norm, True]) <= 1
     room = 0
     with pytest.raises(DeviceError, match="out of memory"):

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 from tests.helpers import random_generator, tissue
 from virtstain import Box
 from virtstain.nets.alone import AloneGenerator
-from virtstain.nets.fast import CACHED, MATRIX_UNITS, FastGenerator
+from virtstain.nets.fast import FastGenerator
 from virtstain.nets.field import FieldNormaliser
 from virtstain.nets.kernels import Target
+from virtstain.nets.layouts import CACHED, MATRIX_UNITS
 from virtstain.nets.pixels import to_exact_input, to_input, to_pixels
 from virtstain.nets.stages import Place
 

@@ -23,7 +23,8 @@ from virtstain.errors import TrainingError
 from virtstain.inference.arrays import ArrayStainer
 from virtstain.nets.architecture import Architecture
 from virtstain.nets.devices import choose_target
-from virtstain.nets.fast import CACHED, MATRIX_UNITS, FastGenerator
+from virtstain.nets.fast import FastGenerator
+from virtstain.nets.layouts import CACHED, MATRIX_UNITS
 from virtstain.nets.pixels import to_input
 from virtstain.nets.student import Student
 

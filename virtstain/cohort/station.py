@@ -21,7 +21,6 @@ from virtstain.inference.options import InferOptions, Progress
 from virtstain.inference.run import Run, slide_run
 from virtstain.inference.stainers import make_stainer
 from virtstain.modelstore.model import Model
-from virtstain.nets.devices import choose_target
 from virtstain.pictures.unfamiliarity import draw_unfamiliarity
 from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.geojson import Region, read_regions
@@ -61,7 +60,7 @@ class Station:
         """`patience` is how many seconds to wait for another run to let go of an output."""
         self._patience = patience
         options, self._order = order.options, order
-        self.stainer = make_stainer(model, choose_target(options.device, options.precision), options)
+        self.stainer = make_stainer(model, options)
         # Always the same thread: cuDNN remembers its tuning by thread.
         self._network = ThreadPoolExecutor(1, "virtstain-network")
         self._in_hand, self._stopped = threading.Semaphore(IN_HAND), threading.Event()

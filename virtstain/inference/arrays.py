@@ -9,7 +9,7 @@ from virtstain.inference.probes import Probes
 from virtstain.inference.stainers import Window, make_stainer
 from virtstain.metrics.familiarity import Features
 from virtstain.modelstore.model import Model
-from virtstain.nets.devices import running_on
+from virtstain.nets.devices import precision_of, running_on
 from virtstain.nets.kernels import Target
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.readers.memory import MemoryReader
@@ -20,7 +20,9 @@ from virtstain.slides.writers.container import TILE
 
 class ArrayStainer:
     def __init__(self, model: Model, target: Target) -> None:
-        self._stainer = make_stainer(model, target, InferOptions())
+        self._stainer = make_stainer(
+            model, InferOptions(device=str(target.device), precision=precision_of(target))
+        )
 
     def __call__(self, pixels: Pixels, context: int = 0) -> Pixels:
         """`pixels` are at the model's scale. `context` of them on each side are seen but not stained."""

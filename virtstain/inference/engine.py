@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import cv2
 import numpy as np
 
 from virtstain.geometry import Box
+from virtstain.inference.crew import Crew
 from virtstain.inference.stainers import Stainer, Window
 from virtstain.inference.transfer import Arriving
 from virtstain.nets.devices import running_on
@@ -64,16 +66,12 @@ class Engine:
 
     def run(self, tasks: list[Task], pyramid: Pyramid, advance: Callable[[int], None]) -> None:
         """`advance` is told of output pixels as they leave the network."""
+        (self._in_parallel if self._stainer.is_exact else self._in_turn)(tasks, pyramid, advance)
 
-        def encode(stained: Stained) -> EncodedBlock:
-            task, windows, results = stained
-            pixels = self._joined(task.block, results)
-            note = self._note(task.block, windows, results, pixels)
-            return pyramid.encode(self._on_canvas(task.block), self._faded(task.block, pixels), note)
-
+    def _in_turn(self, tasks: list[Task], pyramid: Pyramid, advance: Callable[[int], None]) -> None:
         with (
             ahead(self._stainer.read, (task.cores for task in tasks)) as blocks,
-            Behind(encode, pyramid.commit) as writer,
+            Behind(partial(self._encode, pyramid), pyramid.commit) as writer,
             running_on(self._stainer.target),
         ):
             for task, windows in zip(tasks, blocks, strict=True):
@@ -82,6 +80,25 @@ class Engine:
                     results += self._stainer.run(window)
                     advance(window.core.clip(task.block).area)
                 writer.put((task, windows, results))
+
+    def _in_parallel(self, tasks: list[Task], pyramid: Pyramid, advance: Callable[[int], None]) -> None:
+        crew = Crew()
+
+        def stain(task: Task) -> EncodedBlock:
+            windows = self._stainer.read(task.cores)
+            results = [result for window in windows for result in self._stainer.run(window, crew.pace)]
+            return self._encode(pyramid, (task, windows, results))
+
+        with crew.working(stain, tasks) as blocks:
+            for task, block in zip(tasks, blocks, strict=True):
+                pyramid.commit(block)
+                advance(task.pixels)
+
+    def _encode(self, pyramid: Pyramid, stained: Stained) -> EncodedBlock:
+        task, windows, results = stained
+        pixels = self._joined(task.block, results)
+        note = self._note(task.block, windows, results, pixels)
+        return pyramid.encode(self._on_canvas(task.block), self._faded(task.block, pixels), note)
 
     def _blocks(self) -> Iterator[Box]:
         for x in range(self._area.x, self._area.right, _SWATHE):
@@ -100,7 +117,9 @@ class Engine:
         if self._mask is not None:
             for tile in block.split(TILE):
                 if (weights := self._mask.weights(tile)) is not None:
-                    share = weights / np.float32(255)
-                    place = tile.within(block)
-                    pixels[place] = cv2.blendLinear(pixels[place], self._canvas.blank(tile), share, 1 - share)
+                    place, glass = tile.within(block), self._canvas.blank(tile)
+                    if weights.any():
+                        share = weights / np.float32(255)
+                        glass = cv2.blendLinear(pixels[place], glass, share, 1 - share)
+                    pixels[place] = glass
         return pixels

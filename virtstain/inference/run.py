@@ -20,7 +20,6 @@ from virtstain.inference.quality import Inspector, quality_bytes
 from virtstain.inference.stainers import Stainer, make_stainer
 from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE
 from virtstain.modelstore.model import Model, as_model
-from virtstain.nets.devices import choose_target, precision_of
 from virtstain.pictures import preview
 from virtstain.pictures.unfamiliarity import draw_unfamiliarity
 from virtstain.slides.encoding import picture_bytes
@@ -48,8 +47,7 @@ def infer(
     """
     started, options, tell = time.perf_counter(), options or InferOptions(), progress or (lambda _: None)
     with open_slide(slide, options.slide_mpp) as source:
-        loaded = as_model(model)
-        stainer = make_stainer(loaded, choose_target(options.device, options.precision), options)
+        stainer = make_stainer(as_model(model), options)
         with slide_run(source, output_for(Path(out), source.path, options.format), stainer, options) as run:
             if not run.is_up_to_date():
                 tell(Progress("mask"))
@@ -93,7 +91,7 @@ class Run:
             caveat=card.caveat,
             statistics=self.stainer.statistics.value,
             device=str(self.stainer.target.device),
-            precision=precision_of(self.stainer.target),
+            precision=self.stainer.precision,
             stained_pixels=0,
             resumed_pixels=0,
             seconds=0,
@@ -202,7 +200,7 @@ class Run:
         )
         settings: dict[str, str | int | float | None] = {
             "statistics": self.stainer.statistics.value,
-            "precision": precision_of(self.stainer.target),
+            "precision": self.stainer.precision,
             "tile_size": options.tile_size,
             "overlap": options.overlap,
             "mask": f"file {self.given_mask.digest}"

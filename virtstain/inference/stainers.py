@@ -1,7 +1,7 @@
 """The three ways to get normalisation statistics, behind one interface for the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,17 +12,20 @@ from torch import Tensor
 from virtstain.errors import DeviceError, SlideError, UsageError
 from virtstain.geometry import Box
 from virtstain.inference.local import CellStatistics, Tiles
-from virtstain.inference.options import InferOptions, Statistics
+from virtstain.inference.options import INT8, InferOptions, Statistics
 from virtstain.inference.transfer import Arriving, Transfer
 from virtstain.inference.windows import Planner, paper_spans
 from virtstain.modelstore.model import Model
 from virtstain.nets.alone import LEAST_SIDE, AloneGenerator
 from virtstain.nets.architecture import STRIDE
-from virtstain.nets.devices import is_out_of_memory
-from virtstain.nets.fast import FastGenerator, layout_for
+from virtstain.nets.devices import choose_target, is_out_of_memory, precision_of
+from virtstain.nets.fast import FastGenerator
 from virtstain.nets.field import FieldNormaliser
 from virtstain.nets.generator import Generator
+from virtstain.nets.integers import cpu_has_int8
 from virtstain.nets.kernels import Target
+from virtstain.nets.layouts import layout_for
+from virtstain.nets.trial import LEAST_DECIBELS, try_int8
 from virtstain.slides.mask import CELL
 from virtstain.slides.slide import Slide
 from virtstain.slides.view import View
@@ -50,7 +53,12 @@ class Stainer(ABC):
 
     def __init__(self, model: Model, target: Target) -> None:
         self.model, self.target = model, target
-        self.transfer = Transfer(target.device)
+        self.precision, self.transfer = precision_of(target), Transfer(target.device)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether no bit depends on the number of threads."""
+        return self.precision == INT8
 
     def begin(self, slide: Slide, view: View) -> None:
         self.view = view
@@ -67,12 +75,16 @@ class Stainer(ABC):
     def _window(self, core: Box) -> Window: ...
 
     @abstractmethod
-    def run(self, window: Window) -> Iterator[tuple[Box, Arriving]]:
-        """Results that together cover the core, each with the box that it holds."""
+    def run(self, window: Window, pace: Callable[[], None] = lambda: None) -> Iterator[tuple[Box, Arriving]]:
+        """Results that together cover the core, each with the box that it holds.
+
+        `pace` is called between steps.
+        """
 
 
-def make_stainer(model: Model, target: Target, options: InferOptions) -> Stainer:
-    card = model.card
+def make_stainer(model: Model, options: InferOptions) -> Stainer:
+    card, wants_int8 = model.card, options.precision == INT8
+    target = choose_target(options.device, None if wants_int8 else options.precision)
     statistics = Statistics(options.statistics or card.statistics)
     if statistics == Statistics.MODEL and card.architecture.norm == "instance":
         raise UsageError(f"The model {card.name} stores no statistics. Use --statistics local.")
@@ -80,6 +92,8 @@ def make_stainer(model: Model, target: Target, options: InferOptions) -> Stainer
         raise UsageError(
             f"The model {card.name} has no norms to take statistics for. Leave --statistics out."
         )
+    if wants_int8 and statistics != Statistics.MODEL:
+        raise UsageError(f"--precision {INT8} needs stored statistics, not {statistics}. Leave it out.")
     kinds = {Statistics.MODEL: FoldedStainer, Statistics.LOCAL: LocalStainer, Statistics.TILE: TileStainer}
     return kinds[statistics](model, target, options)
 
@@ -91,8 +105,11 @@ class FoldedStainer(Stainer):
 
     def __init__(self, model: Model, target: Target, options: InferOptions) -> None:
         super().__init__(model, target)
-        layout = layout_for(target.device)
-        self._net = FastGenerator(model.generator, target, layout, fold=self.statistics == Statistics.MODEL)
+        fold = self.statistics == Statistics.MODEL
+        if fold and (net := _in_int8(model, target, options.precision)):
+            self._net, self.precision = net, INT8
+        else:
+            self._net = FastGenerator(model.generator, target, layout_for(target.device), fold)
         margin = self._net.margin
         overlap = 2 * margin if options.overlap is None else options.overlap
         if overlap < 2 * margin:
@@ -123,7 +140,7 @@ class FoldedStainer(Stainer):
         seen = core.grow(self._net.margin)
         return Window(core, seen, self.transfer.stage(self.view.read(seen, "reflect")))
 
-    def run(self, window: Window) -> Iterator[tuple[Box, Arriving]]:
+    def run(self, window: Window, pace: Callable[[], None] = lambda: None) -> Iterator[tuple[Box, Arriving]]:
         waiting = [window.core]
         while waiting:
             core, *rest = self._cut(waiting.pop())
@@ -131,7 +148,9 @@ class FoldedStainer(Stainer):
             try:
                 seen = core.grow(self._net.margin)
                 pixels = self.transfer.send(window.pixels)[seen.within(window.seen)]
-                result = self.transfer.fetch(*self._net(pixels, core, self._normaliser(window)))
+                result = self.transfer.fetch(
+                    self._net.bands(pixels, core, self._normaliser(window), pace), core
+                )
             except (RuntimeError, MemoryError) as error:
                 self._shrink(core, error)
                 waiting.append(core)
@@ -218,7 +237,7 @@ class TileStainer(Stainer):
         seen = _box(self._columns[range(core.x, core.right)], self._rows[range(core.y, core.bottom)])
         return Window(core, seen, self.transfer.stage(self.view.read(seen)))
 
-    def run(self, window: Window) -> Iterator[tuple[Box, Arriving]]:
+    def run(self, window: Window, pace: Callable[[], None] = lambda: None) -> Iterator[tuple[Box, Arriving]]:
         try:
             head = self._net(self.transfer.send(window.pixels)[None])
         except (RuntimeError, MemoryError) as error:
@@ -226,7 +245,27 @@ class TileStainer(Stainer):
                 # A smaller window would have other statistics, so it is not taken unasked.
                 raise _no_memory(self.target, "Lower --tile-size") from error
             raise
-        yield window.core, self.transfer.fetch(head[(..., *window.core.within(window.seen))])
+        kept = head[(..., *window.core.within(window.seen))]
+        yield window.core, self.transfer.fetch([(kept, head.new_empty(0))], window.core)
+
+
+def _in_int8(model: Model, target: Target, precision: str | None) -> FastGenerator | None:
+    """By default wherever it keeps its accuracy. If it was asked for and cannot, that is an error."""
+    card = model.card
+    if precision not in (None, INT8):
+        return None
+    if target.device.type != "cpu" or not cpu_has_int8():
+        lack = "a CPU with AVX-512 VNNI"
+    elif card.architecture.down == "blur" or card.source_stain != "H&E":
+        lack = "a model from H&E without anti-aliased downsampling"
+    else:
+        net, decibels = try_int8(model.generator)
+        if decibels >= LEAST_DECIBELS:
+            return net
+        lack = f"a model that stays {LEAST_DECIBELS} dB from fp32 in it; {card.name} reaches {decibels:.0f}"
+    if precision:
+        raise UsageError(f"--precision {INT8} needs {lack}. Leave it out.")
+    return None
 
 
 def _box(columns: range, rows: range) -> Box:

@@ -1,5 +1,6 @@
 """Moving 8-bit pixels to and from the device without making it wait."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from virtstain.errors import DeviceError
+from virtstain.geometry import Box
+from virtstain.nets.fast import Band
 from virtstain.nets.pixels import to_pixels
 from virtstain.slides.readers.base import Pixels
-
-_BAND_PIXELS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,8 @@ class Arriving:
 
     pixels: Tensor
     checksum: Tensor
-    arrived: torch.cuda.Event | None
-    embedding: Tensor | None = None
+    embedding: Tensor
+    arrived: torch.cuda.Event | None = None
 
     def wait(self) -> Pixels:
         if self.arrived is not None:
@@ -31,7 +32,6 @@ class Arriving:
 
     def probes(self) -> np.ndarray:
         """The embedding at the window's lattice points."""
-        assert self.embedding is not None
         self.wait()
         return self.embedding.numpy()
 
@@ -63,27 +63,24 @@ class Transfer:
         pixels.record_stream(compute)
         return pixels
 
-    def fetch(self, head: Tensor, embedding: Tensor | None = None) -> Arriving:
-        """Turn the head's output for one window into pixels, and start bringing them back."""
-        # On a CPU, in bands that stay in the cache.
-        rows = _BAND_PIXELS // head.shape[3] + 1 if head.device.type == "cpu" else head.shape[2]
-        image, total = (
-            head.new_empty((*head.shape[2:], 3), dtype=torch.uint8),
-            head.new_zeros((), dtype=torch.float32),
-        )
-        for band, place in zip(head.split(rows, 2), image.split(rows), strict=True):
-            values = band.float()
+    def fetch(self, bands: Iterable[Band], core: Box) -> Arriving:
+        """Turn one window's bands into pixels while they are in the cache, and start bringing them back."""
+        image = torch.empty(*core.shape, 3, dtype=torch.uint8, device=self._device)
+        total, probes, top = torch.zeros((), device=self._device), [], 0
+        for head, probed in bands:
+            values = head.float()
             total += values.sum()
-            place.copy_(to_pixels(values.tanh())[0])
-        results = image, total
-        extra = () if embedding is None else (embedding.contiguous(),)
+            image[top : top + head.shape[2]] = to_pixels(values.tanh_())[0]
+            top += head.shape[2]
+            probes.append(probed)
+        results = image, total, torch.cat(probes)
         if not self._cuda:
-            return Arriving(results[0].cpu(), results[1].cpu(), None, *(t.cpu() for t in extra))
+            return Arriving(image.cpu(), total.cpu(), results[2].cpu())
         self._down.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._down):
-            pixels, checksum, *rest = (t.to("cpu", non_blocking=True) for t in (*results, *extra))
-        for result in (*results, *extra):
+            pixels, checksum, embedding = (result.to("cpu", non_blocking=True) for result in results)
+        for result in results:
             result.record_stream(self._down)
         arrived = torch.cuda.Event(blocking=True)  # the waiting thread sleeps, leaving its core to JPEG
         arrived.record(self._down)
-        return Arriving(pixels, checksum, arrived, *rest)
+        return Arriving(pixels, checksum, embedding, arrived)

@@ -59,7 +59,9 @@ class _Unit(nn.Module):
         self._inner, self._outer = inner.dtype, outer.dtype
         self._reflect = unit.conv.padding_mode == "reflect"
         self._conv, self._weight = conv, inner.put(conv.weight)
-        self._phases = kernels.by_phase(conv.regrouped(1, 2), inner, relu=False) if conv.up == 2 else None
+        self._phases = (
+            kernels.by_phase(conv.regrouped(1, 2), inner.convolution, False) if conv.up == 2 else None
+        )
         norm = unit.norm if isinstance(unit.norm, FixedNorm) else FixedNorm(len(conv.bias))
         self._gain, self._offset = norm.gain.to(inner.device), norm.offset.to(inner.device)
 

@@ -12,6 +12,11 @@ def luminance(x: Tensor) -> Tensor:
     return 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
 
 
+def paint(amounts: Tensor) -> Tensor:
+    """From (N, 2, H, W) amounts of haematoxylin and eosin."""
+    return 2 * torch.exp(-torch.einsum("ndyx,dc->ncyx", amounts, torch.tensor(_DYES[:2]))) - 1
+
+
 def draw_stains(count: int, generator: torch.Generator, strength: float = 1) -> Tensor:
     """(count, 4, 3) random affine maps of optical density, for `restain`.
 

@@ -53,6 +53,10 @@ class Filter:
         """The filter followed by `scale * out + shift` on each channel."""
         return replace(self, weight=self.weight * scale[:, None, None, None], bias=self.bias * scale + shift)
 
+    def after_shift(self, shift: Tensor) -> Filter:
+        """One filter that adds `shift` to each channel and then convolves. `up` must be 1."""
+        return replace(self, bias=self.bias + self.weight.sum((2, 3)) @ shift)
+
     def regrouped(self, inputs: int, outputs: int) -> Filter:
         """The same map, from a tensor grouped by `inputs` to one grouped by `outputs`, with `up` 1."""
         taps, first, stride = self.regrouping(inputs, outputs)

@@ -1,5 +1,6 @@
 """Ways to run one filter on a device, each as a stage."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,10 @@ from torch.nn import functional as F
 from virtstain.nets.filters import Filter
 from virtstain.nets.generator import BLUR_DOWN, blur_kernel
 from virtstain.nets.stages import Sweep, empty, join
+
+Convolve = Callable[[Tensor], Tensor]
+Convolver = Callable[[Tensor, Tensor, int, bool], Convolve]
+"""Makes an unpadded convolution of weights, a bias, a stride, and whether a ReLU follows."""
 
 
 @dataclass(frozen=True)
@@ -22,69 +27,67 @@ class Target:
         tensor = tensor.to(self.device, self.dtype)
         return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
-    def put_bias(self, bias: Tensor) -> Tensor | None:
-        """None for a bias of zeros: on a GPU, adding it is a pass of its own."""
-        return self.put(bias) if bias.any() else None
+    def convolution(self, weight: Tensor, bias: Tensor, stride: int, relu: bool) -> Convolve:
+        # On a GPU, adding a bias of zeros is a pass of its own.
+        weight, added = self.put(weight), self.put(bias) if bias.any() else None
 
-    @property
-    def fuses_relu(self) -> bool:
-        return self.device.type == "cuda" and self.dtype == torch.float16
+        def plain(x: Tensor) -> Tensor:
+            y = F.conv2d(x, weight, added, stride)
+            return y.relu_() if relu else y
 
+        def fused(x: Tensor) -> Tensor:
+            x = x.contiguous(memory_format=torch.channels_last)
+            try:
+                return torch.cudnn_convolution_relu(x, weight, added, (stride, stride), (0, 0), (1, 1), 1)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # cuDNN has no fused kernel for every shape on every GPU
+                return plain(x)
 
-def direct(filter_: Filter, target: Target, relu: bool) -> Sweep:
-    weight, bias, stride = target.put(filter_.weight), target.put_bias(filter_.bias), filter_.stride
-
-    def plain(x: Tensor) -> Tensor:
-        y = F.conv2d(x, weight, bias, stride)
-        return y.relu_() if relu else y
-
-    def fused(x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        try:
-            return torch.cudnn_convolution_relu(x, weight, bias, (stride, stride), (0, 0), (1, 1), 1)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # cuDNN has no fused kernel for every shape on every GPU
-            return plain(x)
-
-    return Sweep(fused if relu and target.fuses_relu else plain, filter_.size, filter_.first, stride)
+        return fused if relu and self.device.type == "cuda" and self.dtype == torch.float16 else plain
 
 
-def winograd(filter_: Filter, target: Target, relu: bool) -> Sweep:
+def direct(filter_: Filter, convolver: Convolver, relu: bool) -> Sweep:
+    convolve = convolver(filter_.weight, filter_.bias, filter_.stride, relu)
+    return Sweep(convolve, filter_.size, filter_.first, filter_.stride)
+
+
+def winograd(filter_: Filter, convolver: Convolver, relu: bool) -> Sweep:
     """A 3x3 filter by F(2, 3) down the rows (Lavin and Gray 2016): four products for two rows, not six."""
     top, middle, bottom = filter_.weight.split(1, dim=2)
     mixes = (top, (top + middle + bottom) / 2, (top - middle + bottom) / 2, bottom)
-    w0, w1, w2, w3 = map(target.put, mixes)
-    bias = target.put_bias(filter_.bias)
+    # Both rows take the second product as it is, so it carries the bias.
+    c0, c1, c2, c3 = (convolver(mix, filter_.bias * (n == 1), 1, False) for n, mix in enumerate(mixes))
 
     def kernel(x: Tensor) -> Tensor:
         height = x.shape[2] - 2
         if height % 2:
             x = join(x, x[:, :, -1:])
         d0, d1, d2, d3 = x[:, :, :-2:2], x[:, :, 1:-2:2], x[:, :, 2::2], x[:, :, 3::2]
-        m1, m2 = F.conv2d(d1 + d2, w1, bias), F.conv2d(d2 - d1, w2)
+        m1, m2 = c1(d1 + d2), c2(d2 - d1)
         y = empty(m1, 2 * m1.shape[2], m1.shape[3])
-        torch.add(F.conv2d(d0 - d2, w0).add_(m2), m1, out=y[:, :, 0::2])
-        torch.sub(m1, F.conv2d(d1 - d3, w3).add_(m2), out=y[:, :, 1::2])
+        torch.add(c0(d0 - d2).add_(m2), m1, out=y[:, :, 0::2])
+        torch.sub(m1, c3(d1 - d3).add_(m2), out=y[:, :, 1::2])
         return (y.relu_() if relu else y)[:, :, :height]
 
     return Sweep(kernel, size=3, first=-1)
 
 
-def by_phase(filter_: Filter, target: Target, relu: bool) -> Sweep:
+def by_phase(filter_: Filter, convolver: Convolver, relu: bool) -> Sweep:
     """A filter whose output is grouped by 2, as four convolutions without their zero taps; ungrouped."""
     phases = []
     for weight, bias in zip(filter_.weight.chunk(4), filter_.bias.chunk(4), strict=True):
         used = weight.flatten(0, 1).any(0)
         rows, columns = (max(map(int, used.any(axis).nonzero()), default=0) + 1 for axis in (1, 0))
-        phases.append((target.put(weight[:, :, :rows, :columns]), target.put_bias(bias)))
+        phases.append(convolver(weight[:, :, :rows, :columns], bias, 1, relu))
 
     def kernel(x: Tensor) -> Tensor:
         height, width = (n - filter_.size + 1 for n in x.shape[2:])
-        y = empty(x, 2 * height, 2 * width, len(filter_.bias) // 4)
-        for index, (weight, bias) in enumerate(phases):
-            y[:, :, index // 2 :: 2, index % 2 :: 2] = F.conv2d(x, weight, bias)[:, :, :height, :width]
-        return y.relu_() if relu else y
+        parts = [convolve(x) for convolve in phases]
+        y = empty(max(parts, key=Tensor.element_size), 2 * height, 2 * width)  # see `integers`
+        for index, part in enumerate(parts):
+            y[:, :, index // 2 :: 2, index % 2 :: 2] = part[:, :, :height, :width]
+        return y
 
     return Sweep(kernel, filter_.size, filter_.first, up=2)
 

@@ -7,11 +7,11 @@ Tensors are (1, C, H, W), channels last.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from virtstain.geometry import Box, ceil_div
@@ -48,10 +48,12 @@ def empty(like: Tensor, height: int, width: int, channels: int | None = None) ->
 
 
 def join(top: Tensor | None, bottom: Tensor) -> Tensor:
-    """`torch.cat` down the rows, always channels last: a single row's layout is ambiguous."""
-    if top is None:
+    """Down the rows, always channels last. `torch.cat` would copy on one core."""
+    if top is None or not top.shape[2]:
         return bottom
-    return torch.cat((top.permute(0, 2, 3, 1), bottom.permute(0, 2, 3, 1)), dim=1).permute(0, 3, 1, 2)
+    both = empty(max(top, bottom, key=Tensor.element_size), top.shape[2] + bottom.shape[2], top.shape[3])
+    both[:, :, : top.shape[2]], both[:, :, top.shape[2] :] = top, bottom
+    return both
 
 
 @dataclass(frozen=True)
@@ -150,16 +152,21 @@ class Residual:
     def open(self, place: Place, normaliser: Normaliser | None) -> tuple[Push, Place]:
         branch, start = self.branch.open(place, normaliser)
         left, top = start.x - place.x, start.y - place.y
-        kept: Tensor | None = None
+        waiting: deque[Tensor] = deque()
 
         def push(rows: Tensor) -> Tensor | None:
-            nonlocal kept, top
-            output = branch(rows)
-            kept = join(kept, rows)
-            if output is not None:
-                used = Box(left, top, output.shape[3], output.shape[2])
-                output += kept[(..., *used.slices)]
-                kept, top = kept[:, :, used.bottom :].clone(), 0
+            nonlocal top
+            waiting.append(rows)
+            output, done = branch(rows), 0
+            while output is not None and done < output.shape[2]:
+                part = waiting[0][:, :, top : top + output.shape[2] - done, left : left + output.shape[3]]
+                output[:, :, done : done + part.shape[2]].add_(part)
+                done, top = done + part.shape[2], top + part.shape[2]
+                if top >= waiting[0].shape[2]:
+                    top -= waiting.popleft().shape[2]
+            if waiting and output is not None:
+                # A copy, so that the band that it is cut from can be freed.
+                waiting[0], top = waiting[0][:, :, top:].clone(), 0
             return output
 
         return push, start
