@@ -29,7 +29,12 @@ PATIENT_COLUMNS = (
     "group",
 )
 _SEPARATORS = ",;\t|"
-_MAX_TITLE_ROWS = 50
+_MAX_TITLE_ROWS, _MAX_COLUMNS = 50, 16_384
+_END = "\ud800"
+"""Put below the last line, to see whether a quotation swallows it. No UTF-8 file holds it."""
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
+_LOST = re.compile(r"n/?a|nan|null|#[A-Z/0]+[!?]?|\d[.,]\d+E\+(1[1-9]|[2-9]\d)", re.IGNORECASE)
+"""What stands for no value, and a long number of which a spreadsheet kept only the first digits."""
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _HARMLESS = re.compile(rf"[+/-]+|[+-]ve|{_NUMBER.pattern}( ?[^\W\d]+|%)?")
 """Grades such as ++ and -ve, and numbers with a unit."""
@@ -73,6 +78,8 @@ class Row:
     def filled(self, column: str) -> str:
         if not self.text(column):
             raise TableError(f"{self.where} has nothing under {column}. Fill it in, or remove the row.")
+        if _LOST.fullmatch(self.text(column)):
+            raise TableError(f"{self.where}: {column} is {self.text(column)}. Fill it in, or remove the row.")
         return self.text(column)
 
     def path(self, column: str, folder: Path) -> Path:
@@ -106,16 +113,16 @@ class Table:
 
 
 def read_table(path: Path, required: Sequence[str]) -> Table:
-    """The header is the first row that names every `required` column. Empty rows are passed over."""
+    """The header is the first row that names every `required` column. Empty rows and totals are left out."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise TableError(f"{path} is over {MAX_BYTES >> 20} MB. Split it.")
-        text = path.read_text("utf-8-sig")
+        text = f"{path.read_text('utf-8-sig')}\n{_END}"
         for separator in _SEPARATORS:
             reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
             lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
             for _, header in islice(lines, _MAX_TITLE_ROWS):
-                if set(required) <= set(map(column_key, header)):
+                if set(required) <= set(map(column_key, header)) and _END not in "".join(header):
                     return _table(path, header, lines, separator)
     except OSError as error:
         raise TableError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
@@ -125,11 +132,18 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
 
 
 def _table(path: Path, header: list[str], lines: Iterable[tuple[int, list[str]]], separator: str) -> Table:
+    if len(header) > _MAX_COLUMNS:
+        raise TableError(f"{path} has over {_MAX_COLUMNS:,} columns. Remove those that are not needed.")
     keys = [column_key(title) for title in header]
-    if repeated := [key for key in keys if key and keys.count(key) > 1]:
+    if repeated := [key for key, count in Counter(keys).items() if key and count > 1]:
         raise TableError(f"{path} has two columns named {repeated[0]}. Rename one.")
-    columns, rows = {key: index for index, key in enumerate(keys) if key}, []
+    columns, rows = {key: index for index, key in enumerate(keys) if key}, list[Row]()
     for number, cells in lines:
+        if cells == [_END]:
+            break
+        if cells and cells[-1].endswith(_END):
+            after = rows[-1].where if rows else f"the header of {path}"
+            raise TableError(f'A " opens in the row after {after}, and never closes. Remove it.')
         if any(cells[len(header) :]):
             raise TableError(
                 f"{path}, line {number}, has more cells than the header. "
@@ -139,9 +153,16 @@ def _table(path: Path, header: list[str], lines: Iterable[tuple[int, list[str]]]
             rows.append(
                 Row(f"{path}, line {number}", (cells + [""] * len(header))[: len(header)], columns, separator)
             )
+    while rows and _is_total(rows[-1]):
+        rows.pop()
     if not rows:
         raise TableError(f"{path} has no rows below its header.")
     return Table(header, columns, rows)
+
+
+def _is_total(row: Row) -> bool:
+    title, *others = filter(None, row.cells)
+    return bool(_TOTAL.fullmatch(title)) and not any(re.search(r"[^\W\d]{2}", cell) for cell in others)
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -25,7 +25,6 @@ _FLAG_COLUMNS = {
     **dict.fromkeys(("is_valid", "is_val", "is_validation", "valid", "validation"), VALIDATION),
     **dict.fromkeys(("is_train", "is_training", "train"), TRAIN),
 }
-_MISSING = re.compile(r"n/?a|nan|null|#[A-Z/0]+[!?]?", re.IGNORECASE)
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -85,8 +84,8 @@ def read_labels(path: Path, label_column: str | None, group_column: str | None) 
         if _FLAGS.get(row.text("synthetic").lower()):
             skipped.append(Skipped(name, "is marked as synthetic"))
             continue
-        text = _known(row, label) if label and own_split == TRAIN else row.text(label or "label")
-        own_group = groups.setdefault(_key(_known(row, group)), row.text(group)) if group else ""
+        text = row.filled(label) if label and own_split == TRAIN else row.text(label or "label")
+        own_group = groups.setdefault(_key(row.filled(group)), row.text(group)) if group else ""
         cells = tuple(map(row.text, extras))
         sample = Sample(file, name, labels.setdefault(_key(text), text), own_group, own_split, cells)
         first, first_row = samples.setdefault(file, (sample, row))
@@ -101,12 +100,6 @@ def _column(path: Path, table: Table, chosen: str | None, usual: Sequence[str]) 
     if chosen is not None and column_key(chosen) not in table.columns:
         raise TableError(f"{path} has no column {chosen}. It has {', '.join(table.columns)}.")
     return table.first_used(usual) if chosen is None else column_key(chosen)
-
-
-def _known(row: Row, column: str) -> str:
-    if _MISSING.fullmatch(row.filled(column)):
-        raise TableError(f"{row.where}: {column} is {row.text(column)}. Fill it in, or remove the row.")
-    return row.text(column)
 
 
 def _names(files: Sequence[Path], folder: Path) -> list[str]:
