@@ -103,12 +103,28 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
         ({"model.1.weight": torch.ones(4, 1, 7, 7)}, "1-to-3 channel"),
         ({"model.1.weight": torch.ones(4, 3, 4, 4)}, "discriminator"),
         ({"model.4.weight": torch.ones(9, 4, 3, 3)}, "do not fit"),
+        ({"model.4.weight": torch.ones(()).expand(10**5, 10**5, 3, 3)}, "over a billion"),
+        ({"model.4.weight": torch.ones(8, 4, 3, 3, dtype=torch.cfloat)}, "no real values"),
+        ({"model.4.weight": torch.ones(8, 4, 3, 3, device="meta")}, "fit no layer"),
         ({"epoch": 3}, "other than one network"),
     ],
 )
 def test_wrong_checkpoints_are_refused_by_cause(tmp_path, change, cause):
     with pytest.raises(ModelError, match=cause):
         read_checkpoint(saved(tmp_path / "g.pth", research_generator().state_dict() | change))
+
+
+def test_a_changed_byte_in_the_weights_is_found(tmp_path):
+    state = research_generator().state_dict()
+    path, weights = saved(tmp_path / "g.pth", state), state["model.1.weight"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weights, weights[4:] + weights[:4]))
+    with pytest.raises(ModelError, match=r"damaged .*checksum"):
+        read_checkpoint(path)
+
+
+def test_the_format_before_zip_is_read(tmp_path):
+    torch.save(research_generator().state_dict(), tmp_path / "g.pth", _use_new_zipfile_serialization=False)
+    assert read_checkpoint(tmp_path / "g.pth").architecture.blocks == 3
 
 
 def test_import_never_replaces_a_users_folder(tmp_path):

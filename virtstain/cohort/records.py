@@ -119,7 +119,7 @@ def _read(path: Path) -> SlideRecord | None:
         if fields["format_version"] > FORMAT_VERSION:
             raise OutputError(f"{path} comes from a newer virtstain. Upgrade virtstain.")
         return SlideRecord.model_validate(fields)
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
 
 

@@ -1,6 +1,7 @@
 """Recognising CycleGAN, CUT and ASP generator checkpoints from their keys and shapes alone."""
 
 import re
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,9 @@ _KEY = re.compile(r"model\.(\d+)(?:\.conv_block\.(\d+))?\.(\w+)")
 _WRAPPER = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 _OTHER_NETWORKS = {"model.model.": "a U-Net generator", "downsampleblock": "a URUST generator"}
 _NORM_NAMES = {"running_mean": "mean", "running_var": "variance", "weight": "gain", "bias": "offset"}
+_MAX_WEIGHTS, _MAX_PACKING = 10**9, 10
+_FOLDER = 0x10
+"""The attribute of a zip member for which torch reads nothing, and reports nothing."""
 _SUPPORTED = (
     "virtstain imports the ResNet generators of CycleGAN, CUT and ASP (files like latest_net_G_A.pth)."
 )
@@ -58,9 +62,14 @@ def find_checkpoint(path: Path) -> Path:
 def read_checkpoint(path: Path) -> Generator:
     """Load a bare state dict, without running any code from the file."""
     try:
+        _check_archive(path)
         state = torch.load(path, map_location="cpu", weights_only=True)
+    except zipfile.BadZipFile as error:
+        raise ModelError(f"{path} is damaged ({error}). Copy it again.") from error
     except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}. Check or copy it again.") from error
+        raise ModelError(
+            f"{path} cannot be read: {error.strerror or error}. Check or copy it again."
+        ) from error
     except Exception as error:  # the unpickler raises many unrelated types
         raise ModelError(
             f"{path} is not a PyTorch file of plain weights: it is damaged, or loading it would run code. "
@@ -70,12 +79,34 @@ def read_checkpoint(path: Path) -> Generator:
         return _generator(_layers(state))
     except _Unsupported as what:
         raise ModelError(f"{path} holds {what}. {_SUPPORTED}") from what
+    except (RuntimeError, IndexError) as error:
+        raise ModelError(
+            f"{path} holds tensors of shapes or types that fit no layer. {_SUPPORTED}"
+        ) from error
+
+
+def _check_archive(path: Path) -> None:
+    """torch reads past its own checksums, so a bad copy would give other weights."""
+    if not zipfile.is_zipfile(path):  # from before torch 1.6
+        return
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        if sum(member.file_size for member in members) > _MAX_PACKING * path.stat().st_size:
+            raise zipfile.BadZipFile("it claims far more than it holds")
+        if any(member.external_attr & _FOLDER and member.file_size for member in members):
+            raise zipfile.BadZipFile("a tensor is marked as a folder")
+        # torch can be told to write no checksums.
+        if all(member.CRC for member in members if member.file_size) and (bad := archive.testzip()):
+            raise zipfile.BadZipFile(f"the checksum of {bad} does not match")
 
 
 def _layers(state: object) -> list[tuple[bool, Layer]]:
     """Each layer's tensors in running order, with whether it sits in a residual block."""
     if not isinstance(state, dict) or not state or not all(isinstance(v, Tensor) for v in state.values()):
         raise _Unsupported("something other than one network's state dict")
+    # A view can claim any shape for a few bytes.
+    if sum(tensor.numel() for tensor in state.values()) > _MAX_WEIGHTS:
+        raise _Unsupported("over a billion weights")
     tensors = {_WRAPPER.sub("", str(key)): tensor for key, tensor in state.items()}
     for prefix, name in _OTHER_NETWORKS.items():
         if any(key.startswith(prefix) for key in tensors):
@@ -85,6 +116,8 @@ def _layers(state: object) -> list[tuple[bool, Layer]]:
         match = _KEY.fullmatch(key)
         if match is None:
             raise _Unsupported(f"an unknown network, with the key {key!r}")
+        if tensor.is_complex() or not tensor.numel():
+            raise _Unsupported(f"no real values for {key!r}")
         layers.setdefault((int(match[1]), int(match[2] or -1)), {})[match[3]] = tensor.float()
     return [(inner >= 0, layer) for (_, inner), layer in sorted(layers.items())]
 
@@ -92,23 +125,24 @@ def _layers(state: object) -> list[tuple[bool, Layer]]:
 def _generator(layers: list[tuple[bool, Layer]]) -> Generator:
     convs, blurs = _classify(layers)
     architecture = _architecture(convs, blurs)
-    generator = Generator(architecture)
+    with torch.device("meta"):  # nothing is allocated until the shapes are known to fit
+        generator = Generator(architecture)
     names = [name for name, _ in generator.named_units()]
     state: Layer = {}
     for name, conv in zip([f"{name}.conv" for name in names] + ["head"], convs, strict=True):
         state[f"{name}.weight"] = conv.weight
         outputs = generator.get_submodule(name).get_parameter("bias")
-        state[f"{name}.bias"] = torch.zeros_like(outputs) if conv.bias is None else conv.bias
+        state[f"{name}.bias"] = torch.zeros(len(outputs)) if conv.bias is None else conv.bias
     if architecture.norm == "fixed":
         for name, conv in zip(names, convs, strict=False):
             norm = conv.norm or {}
             state |= {f"{name}.norm.{ours}": norm[key] for key, ours in _NORM_NAMES.items() if key in norm}
+    if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in generator.state_dict().items()}:
+        raise _Unsupported(f"layers that do not fit a {architecture}")
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise _Unsupported("weights that are not finite, from a training run that diverged")
-    try:
-        generator.load_state_dict(state)
-    except RuntimeError as error:
-        raise _Unsupported(f"layers that do not fit a {architecture}") from error
+    generator = Generator(architecture)
+    generator.load_state_dict(state)
     return generator.eval()
 
 

@@ -44,6 +44,8 @@ def load_model(model: StrPath | None = None) -> Model:
         generator.load_state_dict(state, assign=True)
     except (RuntimeError, safetensors.SafetensorError) as error:
         raise ModelError(f"{path} does not hold the {card.architecture} that its card names.") from error
+    if not all(tensor.isfinite().all() for tensor in state.values()):
+        raise ModelError(f"{path} holds weights that are not finite. Train or import the model again.")
     return Model(card, generator.eval().requires_grad_(False), folder)
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from pydantic import Field
-
 from virtstain.errors import SlideError
 from virtstain.registration.warp import Scaling
-from virtstain.slides.provenance import Origin, Record
+from virtstain.slides.provenance import Length, Origin, Record, Scale
 from virtstain.slides.slide import Slide
 
 ASSUMED_MPP = 1.0
@@ -15,9 +13,9 @@ ASSUMED_MPP = 1.0
 
 class Frame(Record):
     fingerprint: str
-    width: int = Field(gt=0)
-    height: int = Field(gt=0)
-    mpp: float = Field(gt=0)
+    width: Length
+    height: Length
+    mpp: Scale
     source: Origin | None = None
     """For a virtual stain, where it lies in the scan that it was made from."""
 

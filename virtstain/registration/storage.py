@@ -7,26 +7,27 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
 from virtstain.errors import RegistrationError
 from virtstain.files import StrPath, write_whole
 from virtstain.registration.frames import Frame
 from virtstain.registration.transform import GLASS, LEFT_OUT, Side, Transform
 from virtstain.registration.warp import Scaling, Warp
-from virtstain.slides.provenance import Record
+from virtstain.slides.geojson import MAX_COORDINATE
+from virtstain.slides.provenance import Position, Record, Scale
 
 FORMAT, FORMAT_VERSION = "virtstain-transform", 1
 _MAX_BYTES, _MAX_CELLS = 1 << 28, 1 << 25
 
-_Row = tuple[float, float, float]
+_Row = tuple[Position, Position, Position]
 _Count = Annotated[int, Field(ge=2)]
 
 
 class _Grid(Record):
-    x: float
-    y: float
-    spacing: PositiveFloat
+    x: Position
+    y: Position
+    spacing: Scale
     rows: _Count
     columns: _Count
     data: str
@@ -44,8 +45,6 @@ class _Grid(Record):
         return Scaling(self.x, self.y, self.spacing)
 
     def values(self, dtype: str) -> Any:
-        if self.rows * self.columns > _MAX_CELLS:
-            raise ValueError("a grid is too large")
         size = self.rows * self.columns * np.dtype(dtype).itemsize
         raw = zlib.decompressobj().decompress(base64.b64decode(self.data), size + 1)
         if len(raw) != size:
@@ -111,10 +110,15 @@ def load_transform(path: StrPath) -> Transform:
 
 
 def _transform(file: _File) -> Transform:
+    grids = (file.fixed.labels, file.moving.labels, *(piece.offsets for piece in file.pieces))
+    if sum(grid.rows * grid.columns for grid in grids) > _MAX_CELLS:
+        raise ValueError("its grids are too large")
     warps = tuple(
         Warp(np.array(piece.affine), piece.offsets.place, piece.offsets.values("(2,)<f4").astype(np.float64))
         for piece in file.pieces
     )
+    if not all((np.abs(warp.offsets) < MAX_COORDINATE).all() for warp in warps):
+        raise ValueError("an offset is no distance on a slide")
     if not all(abs(np.linalg.det(warp.affine[:, :2])) > 1e-12 and warp.least_area() > 0 for warp in warps):
         raise ValueError("it folds")
     fixed, moving = (

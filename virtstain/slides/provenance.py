@@ -16,6 +16,11 @@ Colour = tuple[Byte, Byte, Byte]
 Text = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00-\x1f\x7f\x{fffe}\x{ffff}]*$")]
 """One line that XML can hold."""
 
+Position = Annotated[float, Field(ge=-1e9, le=1e9)]
+Scale = Annotated[float, Field(ge=1e-4, le=1e7)]
+"""A pixel size, or a ratio of two."""
+Length = Annotated[int, Field(gt=0, le=10**9)]
+
 Flag = Literal["unfamiliar", "stain-on-glass", "inverted", "lost-structure"]
 
 MAP_SIDE, MAP_UNIT = 192, 32
@@ -53,12 +58,12 @@ class Origin(Record):
     """Where the pixels come from: position `p` in this image is `(x, y) + p * downsample` in the source."""
 
     fingerprint: str
-    width: int
-    height: int
-    mpp: float
-    x: float
-    y: float
-    downsample: float
+    width: Length
+    height: Length
+    mpp: Scale
+    x: Position
+    y: Position
+    downsample: Scale
 
 
 class ModelUsed(Record):
@@ -73,7 +78,7 @@ class ModelUsed(Record):
 class UnfamiliarityMap(Record):
     """Squares of `cell_px` level-0 pixels, from the output's corner."""
 
-    cell_px: int = Field(gt=0)
+    cell_px: Length
     rows: int = Field(gt=0, le=MAP_SIDE)
     columns: int = Field(gt=0, le=MAP_SIDE)
     data: str
@@ -120,7 +125,7 @@ class Provenance(Record):
     kind: Literal["virtual-stain", "sample", "warped"]
     synthetic: bool = True
     name: str
-    mpp: float
+    mpp: Scale
     job: str
     """Equal for two runs only if they write the same pixels."""
     source: Origin | None = None
@@ -134,5 +139,6 @@ def parse_provenance(record: object, path: object) -> Provenance:
         return Provenance.model_validate(record)
     except ValidationError as error:
         raise SlideError(
-            f"{path} has a virtstain record that is damaged or comes from a newer release. Upgrade virtstain."
+            f"{path} has a virtstain record that is damaged or comes from a newer release. "
+            "Copy it again, or upgrade virtstain."
         ) from error

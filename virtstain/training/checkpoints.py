@@ -3,11 +3,10 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import safetensors.torch
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from virtstain.errors import ModelError
@@ -15,6 +14,8 @@ from virtstain.files import write_whole
 from virtstain.slides.provenance import Record
 from virtstain.training.options import Scores
 from virtstain.training.state import State
+
+R = TypeVar("R", bound=Record)
 
 FORMAT_VERSION = 1
 _REMEDY = "Restore it, or pass --overwrite to start again."
@@ -62,8 +63,19 @@ def load_checkpoint(path: Path) -> Checkpoint:
             if record["format_version"] > FORMAT_VERSION:
                 raise ModelError(f"{path} comes from a newer virtstain. Upgrade virtstain.")
             state = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        return Checkpoint(Run.model_validate(record), state, state.pop("losses"))
-    except (OSError, safetensors.SafetensorError, ValidationError, ValueError, KeyError, TypeError) as error:
+        checkpoint = Checkpoint(Run.model_validate(record), state, state.pop("losses"))
+        steps = checkpoint.run.recipe["steps"]
+        if not (isinstance(steps, int) and checkpoint.step <= steps):
+            raise ValueError("it has more steps than its recipe")
+        return checkpoint
+    except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(path) from error
+
+
+def stored_recipe(kind: type[R], checkpoint: Checkpoint, path: Path) -> R:
+    try:
+        return kind.model_validate(checkpoint.run.recipe)
+    except ValueError as error:
         raise damaged(path) from error
 
 

@@ -15,7 +15,7 @@ from virtstain.modelstore.model import Model, as_model
 from virtstain.nets.devices import precision_of
 from virtstain.pictures.sheet import draw_sheet
 from virtstain.training.calibration import calibrating
-from virtstain.training.checkpoints import Check, Checkpoint, Run
+from virtstain.training.checkpoints import Check, Checkpoint, Run, stored_recipe
 from virtstain.training.crops import Cutter, find_places, held_out_fields
 from virtstain.training.dataset import Dataset, one_stain
 from virtstain.training.export import Exporter, name_for
@@ -79,7 +79,7 @@ class _Job:
         checkpoint = self.folder.earlier("distill", asked, self.reporter) or Checkpoint(
             Run(command="distill", asked=asked, recipe=self._lessons().model_dump())
         )
-        lessons, resumed = Lessons.model_validate(checkpoint.run.recipe), checkpoint.step
+        lessons, resumed = stored_recipe(Lessons, checkpoint, self.folder.checkpoint), checkpoint.step
         if not (finished := self.folder.is_finished(checkpoint)):
             self._teach(lessons, checkpoint)
         return TrainResult(

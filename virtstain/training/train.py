@@ -25,7 +25,7 @@ from virtstain.slides.provenance import Chromogen, parse_chromogen
 from virtstain.training import health
 from virtstain.training.batches import Batches
 from virtstain.training.calibration import calibrating
-from virtstain.training.checkpoints import Check, Checkpoint, Run
+from virtstain.training.checkpoints import Check, Checkpoint, Run, stored_recipe
 from virtstain.training.crops import Cutter, find_places, held_out_fields
 from virtstain.training.cyclegan import CycleGan, compiles_well
 from virtstain.training.dataset import Dataset, two_stains
@@ -116,7 +116,8 @@ class _Job:
         return data, Checkpoint(Run(command="train", asked=asked, recipe=recipe.model_dump()))
 
     def run(self, data: Dataset, checkpoint: Checkpoint) -> TrainResult:
-        self.data, self.recipe, resumed = data, Recipe.model_validate(checkpoint.run.recipe), checkpoint.step
+        self.data, resumed = data, checkpoint.step
+        self.recipe = stored_recipe(Recipe, checkpoint, self.folder.checkpoint)
         finished = self.ranks.from_leader(lambda: self.folder.is_finished(checkpoint))
         if not finished:
             self._train(checkpoint)

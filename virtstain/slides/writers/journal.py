@@ -1,7 +1,8 @@
 """The list of finished blocks.
 
-An entry holds the checksums of what it describes, and counts only while they match. So no order of writes
-or syncs is relied on, and a kill, a power cut or a full disk costs at most the blocks that they damaged.
+An entry holds the checksums of itself and of what it describes, and counts only while they match. So no order
+of writes or syncs is relied on, and a kill, a power cut or a full disk costs at most the blocks that they
+damaged.
 """
 
 import zlib
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from virtstain.slides.writers.container import Tile
 
@@ -43,12 +44,16 @@ class Journal:
 
     def append(self, entry: Entry) -> None:
         with self._path.open("ab") as stream:
-            stream.write(b"\n" + entry.model_dump_json().encode())  # the break also ends a torn line
+            text = entry.model_dump_json().encode()
+            stream.write(b"\n" + _checksum(text) + b" " + text)  # the break also ends a torn line
 
     def __iter__(self) -> Iterator[Entry]:
         with self._path.open("rb") as stream:
             for line in stream:
-                try:
-                    yield Entry.model_validate_json(line)
-                except ValidationError:
-                    continue
+                checksum, _, text = line.rstrip(b"\n").partition(b" ")
+                if text and checksum == _checksum(text):
+                    yield Entry.model_validate_json(text)
+
+
+def _checksum(text: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(text)
