@@ -217,7 +217,7 @@ def test_labels_are_passed_over_but_a_second_scan_is_not(tmp_path):
             writer.write(PIXELS[:300, :200], metadata={"Name": name, "PhysicalSizeX": 0.5})
             writer.write(PIXELS, metadata={"PhysicalSizeX": 0.5})
     assert np.array_equal(read_all(tmp_path / "label image.ome.tif"), PIXELS)
-    with pytest.raises(SlideError, match="2 separate scans"):
+    with pytest.raises(SlideError, match="2 separate scans: series 0, 1"):
         open_slide(tmp_path / "scene 2.ome.tif")
 
 

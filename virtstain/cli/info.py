@@ -28,6 +28,8 @@ def info(
             ["Levels", "\n".join(f"{v.width} x {v.height} (1/{v.downsample:g})" for v in opened.levels)],
             ["Fingerprint", opened.fingerprint],
         ]
+        if opened.scanned:
+            rows.append(["Scanned area", f"{opened.scanned} (QuPath counts from its corner)"])
         if record := opened.provenance:
             rows.append(["Made by", f"{record.software}: {record.name}"])
             if source := record.source:

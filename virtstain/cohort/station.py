@@ -23,7 +23,7 @@ from virtstain.inference.stainers import make_stainer
 from virtstain.modelstore.model import Model
 from virtstain.pictures.unfamiliarity import draw_unfamiliarity
 from virtstain.slides.encoding import picture_bytes
-from virtstain.slides.geojson import Region, read_regions
+from virtstain.slides.geojson import Region, outlines, read_regions, refuse_cropped
 from virtstain.slides.provenance import Quality
 from virtstain.slides.slide import open_slide, record_of
 from virtstain.slides.writers.formats import Format
@@ -136,6 +136,9 @@ class Station:
             return waited
 
         with self.opened(member) as run:
+            if member.annotations:
+                drawn = outlines([polygon for region in regions for polygon in region.polygons])
+                refuse_cropped(member.annotations, drawn, run.slide.scanned)
             if not run.is_up_to_date(in_cohort=True):
                 tell(Progress("mask"))
                 run.prepare()

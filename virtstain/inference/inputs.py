@@ -30,7 +30,7 @@ def area_to_stain(slide: Slide, view: View, region: Box | StrPath | None) -> Box
             raise UsageError(
                 f"--region {region} is neither X,Y,WIDTH,HEIGHT in whole pixels nor a .geojson file."
             )
-        region = bounding_box(read_polygons(Path(region)))
+        region = bounding_box(read_polygons(Path(region), slide.scanned))
     area = view.covering(region.clip(slide.bounds)).clip(view.bounds)
     if not region.clip(slide.bounds).area or not area.area:
         raise UsageError(

@@ -9,10 +9,10 @@ import numpy as np
 
 from virtstain.errors import TableError
 from virtstain.files import write_whole
-from virtstain.geometry import Box
 from virtstain.registration.transform import LEFT_OUT, Direction
 from virtstain.registration.warp import Points
-from virtstain.slides.geojson import is_geojson, load_geojson
+from virtstain.slides.geojson import is_geojson, load_geojson, refuse_cropped
+from virtstain.slides.slide import Slide
 from virtstain.tables import read_table, write_table
 
 _DEPTHS = {
@@ -25,10 +25,11 @@ _DEPTHS = {
 }
 
 
-def read_annotations(path: Path, bounds: Box) -> "PointTable | Shapes":
+def read_annotations(path: Path, slide: Slide) -> "PointTable | Shapes":
     """Read and check them, before any registration."""
     annotations = Shapes(path) if is_geojson(path) else PointTable(path)
-    reach = bounds.grow(max(bounds.shape) // 10)
+    refuse_cropped(path, annotations.points, slide.scanned)
+    reach = slide.bounds.grow(max(slide.bounds.shape) // 10)
     outside = ~(
         (annotations.points >= (reach.x, reach.y)) & (annotations.points <= (reach.right, reach.bottom))
     )
@@ -36,7 +37,7 @@ def read_annotations(path: Path, bounds: Box) -> "PointTable | Shapes":
         x, y = annotations.points[outside.any(1)][0]
         raise TableError(
             f"{path} has the point {x:g}, {y:g}, far outside the moving slide "
-            f"({bounds.width} x {bounds.height} px). Points are x, y in its level-0 pixels."
+            f"({slide.width} x {slide.height} px). Points are x, y in its level-0 pixels."
         )
     return annotations
 
@@ -77,7 +78,7 @@ class Shapes:
             self._geometries = list(_geometries(self._document))
             lines = [line for g in self._geometries for line in _lines(g["coordinates"], _DEPTHS[g["type"]])]
             self.points = np.concatenate(lines)
-        except (LookupError, TypeError, ValueError, RecursionError) as error:
+        except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise TableError(f"{path} holds no valid GeoJSON shapes. Export it again from QuPath.") from error
 
     def write(self, path: Path, direction: Direction) -> list[str]:
@@ -135,9 +136,8 @@ def _lines(coordinates: Any, depth: int) -> Iterator[Points]:
 
 def _carry_line(points: Points, direction: Direction) -> tuple[Points, bool]:
     """The line, with more vertices so that it can bend, and whether pieces would have torn it apart."""
-    counts = np.ceil(np.linalg.norm(np.diff(points, axis=0), axis=1) / (4 * direction.start.grid.scale)).clip(
-        1
-    )
+    step = max(4 * direction.start.grid.scale, 1)
+    counts = np.ceil(np.linalg.norm(np.diff(points, axis=0), axis=1) / step).clip(1)
     ends = np.concatenate(([0], counts.cumsum()))
     points = np.column_stack([np.interp(np.arange(ends[-1] + 1), ends, axis) for axis in points.T])
     carried, pieces = direction(points), direction.start.piece_at(points)

@@ -91,7 +91,7 @@ def register(
             protect(path, inputs)
             if name != "overlay":
                 refuse_existing(path, options.overwrite)
-        annotations = read_annotations(Path(options.points), moved.bounds) if options.points else None
+        annotations = read_annotations(Path(options.points), moved) if options.points else None
         transform = (
             load_transform(options.transform).for_slides(still, moved)
             if options.transform

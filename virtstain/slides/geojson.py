@@ -54,19 +54,37 @@ def read_regions(path: Path) -> list[Region]:
                     kind.get("name") or ": ".join(kind.get("names", ())) if isinstance(kind, dict) else kind
                 )
                 regions.append(Region(str(properties.get("name") or len(regions) + 1), str(kind), polygons))
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise SlideError(f"{path} is not valid GeoJSON ({error}). Export it again from QuPath.") from error
     return regions
 
 
-def read_polygons(path: Path) -> list[Polygon]:
+def read_polygons(path: Path, scanned: Box | None) -> list[Polygon]:
     if not (polygons := [polygon for region in read_regions(path) for polygon in region.polygons]):
         raise SlideError(f"{path} holds no polygon. Draw an area, and export it as GeoJSON.")
+    refuse_cropped(path, outlines(polygons), scanned)
     return polygons
 
 
+def outlines(polygons: list[Polygon]) -> NDArray[np.float64]:
+    return np.concatenate([np.empty((0, 2)), *(polygon[0] for polygon in polygons)])
+
+
+def refuse_cropped(path: Path, points: NDArray[np.float64], scanned: Box | None) -> None:
+    """QuPath crops MRXS and SCN slides to their `scanned` area, and counts from its corner."""
+    if scanned is None or not len(points):
+        return
+    corner, size = (scanned.x, scanned.y), (scanned.width, scanned.height)
+    on_scan = ((points >= corner) & (points - corner <= size)).all(1)
+    if on_scan.mean() < 0.5 and (points <= size).all():
+        raise SlideError(
+            f"{path} misses the slide's scanned area, and seems to count from that area's corner, as QuPath "
+            f"does. Add {scanned.x} to x and {scanned.y} to y, or open the slide in QuPath with --no-crop."
+        )
+
+
 def bounding_box(polygons: list[Polygon]) -> Box:
-    points = np.concatenate([polygon[0] for polygon in polygons])
+    points = outlines(polygons)
     return Box.from_edges(*map(int, np.floor(points.min(0))), *map(int, np.ceil(points.max(0))))
 
 

@@ -1,5 +1,6 @@
 """Masks as users keep them: black-and-white images and GeoJSON."""
 
+import math
 from pathlib import Path
 
 import cv2
@@ -12,14 +13,18 @@ from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.geojson import Polygon, is_geojson, read_polygons
 from virtstain.slides.mask import CELL, TissueMask
 from virtstain.slides.readers.base import MAX_DECODED_PIXELS
-from virtstain.slides.readers.plain import open_image
+from virtstain.slides.readers.plain import open_whole
 from virtstain.slides.view import View
 
 _SUBPIXEL_BITS = 4
 
 
 def read_mask(path: Path, view: View) -> TissueMask:
-    mask = polygon_mask(read_polygons(path), view) if is_geojson(path) else _image_mask(path, view)
+    mask = (
+        polygon_mask(read_polygons(path, view.reader.scanned), view)
+        if is_geojson(path)
+        else _image_mask(path, view)
+    )
     if not mask.grid.any():
         raise SlideError(
             f"{path} marks nothing on the slide. Tissue is white in an image; GeoJSON is in level-0 pixels."
@@ -48,11 +53,16 @@ def _marked(path: Path) -> NDArray[np.bool_]:
         # The stored values: Pillow inverts the bitmaps that tifffile and scikit-image write.
         with tifffile.TiffFile(path) as file:
             page = file.pages.first
-            if page.imagewidth * page.imagelength > MAX_DECODED_PIXELS:
+            if max(page.size, math.prod(page.chunks)) > MAX_DECODED_PIXELS * min(page.samplesperpixel, 4):
                 raise ValueError("it is over a gigapixel")
+            is_whole = (
+                page.size and page.dtype is not None and len(page.dataoffsets) >= math.prod(page.chunked)
+            )
+            if not is_whole or page.imagedepth > 1:
+                raise ValueError("it is not one whole image")
             values = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
     else:
-        with open_image(path) as image:
+        with open_whole(path) as image:
             # In a palette of colours the values are labels, and 0 is the background whatever its colour.
             colours = np.reshape(image.getpalette() or (), (-1, 3))
             is_labels = bool(np.ptp(colours, axis=1).any()) and not image.has_transparency_data
@@ -60,13 +70,16 @@ def _marked(path: Path) -> NDArray[np.bool_]:
             values = np.asarray(image.convert("RGBA") if by_colour else image)
             values = values > 127 if image.format == "JPEG" else values
     marked = np.atleast_3d(values > 0)
-    return np.asarray(marked[..., :3].any(2) & marked[..., 3:].all(2))
+    shown = 1 if marked.shape[2] == 2 else 3  # what follows is transparency
+    return np.asarray(marked[..., :shown].any(2) & marked[..., shown:].all(2))
 
 
 def _image_mask(path: Path, view: View) -> TissueMask:
     try:
         marked = _marked(path)
-    except (OSError, SyntaxError, ValueError, RuntimeError) as error:
+    except SlideError:
+        raise
+    except Exception as error:  # a damaged file can make a decoder raise anything
         raise SlideError(f"{path} cannot be read as a mask: {error}. Give a PNG, TIFF or GeoJSON.") from error
     bounds, cells = view.bounds, view.bounds.cells(CELL)
     if marked.shape == cells.shape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,7 @@ class Slide:
         self.format: str = reader.format
         self.levels: list[Level] = reader.levels
         self.is_colour: bool = reader.is_colour
+        self.scanned: Box | None = reader.scanned
         self.provenance: Provenance | None = reader.provenance
         """virtstain's own record, if it wrote this slide."""
         self.width, self.height = self.levels[0].width, self.levels[0].height
@@ -162,6 +164,7 @@ class Slide:
             "levels": [
                 {"width": v.width, "height": v.height, "downsample": v.downsample} for v in self.levels
             ],
+            "scanned": self.scanned and asdict(self.scanned),
             "fingerprint": self.fingerprint,
             "synthetic": self.provenance is not None and self.provenance.synthetic,
             "provenance": self.provenance and self.provenance.model_dump(mode="json"),

@@ -20,6 +20,7 @@ Pixels = NDArray[np.uint8]
 
 MAX_DECODED_PIXELS = 1 << 30
 """The largest plain image, strip or tile: each is decoded in one piece."""
+_MAX_PADDED_PIXELS = 8192**2
 
 _MICRONS_PER_UNIT = {
     **dict.fromkeys(("µm", "\u03bcm", "\\u00b5m", "um", "micron", "microns", "micrometer"), 1.0),
@@ -73,6 +74,8 @@ class Reader(ABC):
     pixel_size: PixelSize | None = None
     provenance: Provenance | None = None
     is_colour: bool = True
+    scanned: Box | None = None
+    """The part of level 0 that holds pixels, where the scanner records one."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -108,16 +111,30 @@ class Reader(ABC):
         if planes > 1:
             raise SlideError(f"{self.path} is a stack of {planes} focal planes or times. Export one plane.")
 
-    def require_one_scene(self, others: int) -> None:
-        if others:
+    def require_piece(self, pixels: int, image: Box) -> None:
+        """Refuse tiles, strips or chunks of so many `pixels` that decoding one would fill the memory."""
+        if pixels > MAX_DECODED_PIXELS:
+            raise SlideError(f"{self.path} is stored in pieces of over a gigapixel. Save it as a tiled TIFF.")
+        if pixels > max(4 * image.area, _MAX_PADDED_PIXELS):
             raise SlideError(
-                f"{self.path} holds {others + 1} separate scans. Export each as a file of its own, "
-                "as with bfconvert -series N."
+                f"{self.path} claims tiles of {pixels:,} pixels, for an image of {image.width} x "
+                f"{image.height}. Its header is probably damaged."
             )
 
     def read_provenance(self, description: str | None) -> None:
         if description and description.startswith('{"virtstain":'):
             self.provenance = parse_provenance(json.loads(description)["virtstain"], self.path)
+
+
+def is_reduction(small: Box, large: Box) -> bool:
+    skew = abs(small.width * large.height - small.height * large.width)
+    return 0 < small.area < large.area and skew <= 2 * max(large.shape)
+
+
+def rgb_order(names: list[str]) -> list[int] | None:
+    """Where red, green and blue are, if the channels' `names` put them in another order."""
+    given, usual = [name.lower() for name in names], ["red", "green", "blue"]
+    return list(map(given.index, usual)) if given != usual and sorted(given) == sorted(usual) else None
 
 
 def over_white(rgba: Pixels) -> Pixels:

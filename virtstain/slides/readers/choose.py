@@ -27,7 +27,10 @@ def open_reader(path: Path) -> Reader:
     except PermissionError as error:
         raise SlideError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
     except Exception as error:  # a damaged header can make a parser raise anything
-        raise SlideError(f"{path} is damaged or truncated ({error}). Copy or export it again.") from error
+        raise SlideError(
+            f"{path} is damaged, truncated or of a kind that is not supported ({error}). "
+            "Copy or export it again."
+        ) from error
 
 
 def is_zarr(folder: Path) -> bool:
@@ -46,14 +49,16 @@ def _open_file(path: Path) -> Reader:
     if not path.is_file() or not path.stat().st_size:
         raise SlideError(f"{path} is empty. Copy the slide again.")
     with path.open("rb") as stream:
-        magic = stream.read(4)
+        start = stream.read(132)
     vendor = vendor_of(path)
     if vendor not in (None, "aperio", "generic-tiff"):
         return VendorReader(path)
-    if magic in _TIFF_MAGIC:
+    if start[:4] in _TIFF_MAGIC:
         from virtstain.slides.readers.tiff import TiffReader
 
         return TiffReader(path)
+    if start[128:] == b"DICM":
+        raise SlideError(f"{path} is DICOM, but damaged or no whole-slide image. Copy or export it again.")
     if path.suffix.lower() == ".mrxs":
         # An .mrxs file is itself a JPEG thumbnail, which must not pass for the slide.
         raise SlideError(f"{path} needs its data folder, {path.with_suffix('')}, beside it. Copy that too.")

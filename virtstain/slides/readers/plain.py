@@ -1,20 +1,26 @@
 """PNG, JPEG and other plain images. They are decoded whole, on first use."""
 
+import re
 import threading
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+import simplejpeg
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from virtstain.errors import SlideError
 from virtstain.geometry import Box
 from virtstain.slides.readers.base import MAX_DECODED_PIXELS, Level, Pixels, PixelSize, Reader, over_white
 
 _FORMATS = ("PNG", "JPEG", "JPEG2000", "WEBP", "BMP", "GIF", "PPM")
+_BEST_DEFLATE = 1032
+_LOST_DATA = re.compile(
+    r"premature end|bad Huffman|instead of RST|\d{3,} extraneous bytes before marker 0xd[0-7]", re.IGNORECASE
+)
 _pillow_limit = threading.Lock()
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(path: Path) -> ImageFile.ImageFile:
     """Open without decoding. Pillow's own size limit is below that of real sections, so ours replaces it."""
     with _pillow_limit:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
@@ -31,6 +37,25 @@ def open_image(path: Path) -> Image.Image:
     return image
 
 
+def open_whole(path: Path) -> Image.Image:
+    """Like `open_image`, after the checks that Pillow leaves out: it fills in damaged pixels silently."""
+    with open_image(path) as image:
+        if image.format == "PNG":
+            if image.width * image.height > 8 * _BEST_DEFLATE * path.stat().st_size:
+                raise ValueError(f"it is too short for {image.width} x {image.height} px")
+            try:
+                image.verify()
+            except SyntaxError as error:
+                raise ValueError("a checksum does not match") from error
+        elif image.format in ("JPEG", "MPO"):
+            try:
+                simplejpeg.decode_jpeg(path.read_bytes(), "GRAY", min_width=1, min_height=1)
+            except ValueError as error:
+                if _LOST_DATA.search(str(error)):  # cameras' harmless quirks are errors to it too
+                    raise
+    return open_image(path)
+
+
 class PlainReader(Reader):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -39,6 +64,8 @@ class PlainReader(Reader):
         with open_image(path) as image:
             if image.mode.startswith(("I", "F")):
                 raise self.not_brightfield("a 1-channel 16- or 32-bit image (greyscale)")
+            if image.format == "PNG" and any(";16" in str(tile[3]) for tile in image.tile):
+                raise self.not_brightfield("a 16-bit image")  # whose white may lie anywhere
             self.format = str(image.format)
             self.is_colour = image.mode not in ("1", "L", "LA")
             # Only EXIF that precedes the pixels counts: a PNG would be decoded to look for more.
@@ -57,13 +84,13 @@ class PlainReader(Reader):
 
     def _decode(self) -> Pixels:
         try:
-            with open_image(self.path) as image:
+            with open_whole(self.path) as image:
                 if self._turn != 1:
                     ImageOps.exif_transpose(image, in_place=True)
                 if image.has_transparency_data:
                     return over_white(np.asarray(image.convert("RGBA")))
                 return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-        except (OSError, SyntaxError, ValueError) as error:
+        except Exception as error:  # a damaged file can make a decoder raise anything
             raise SlideError(f"{self.path} cannot be decoded: {error}. Copy or export it again.") from error
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from itertools import islice
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,13 +11,14 @@ from tifffile import PHOTOMETRIC, TiffFrame, TiffPage
 
 from virtstain.errors import SlideError
 from virtstain.geometry import Box
-from virtstain.slides.readers.base import MAX_DECODED_PIXELS, Level, Pixels, PixelSize, Reader
-from virtstain.slides.readers.ome_xml import count_other_scenes, ome_pixel_size
+from virtstain.slides.readers.base import Level, Pixels, PixelSize, Reader, is_reduction, rgb_order
+from virtstain.slides.readers.ome_xml import ome_pixel_size, require_few_planes, scenes
 from virtstain.slides.readers.tiff_tiles import BadTile, TiledImage
 
 Pages = list[TiffPage | TiffFrame]
 
 _MAX_PAGES = 64
+_READABLE = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 
 
 class TiffReader(Reader):
@@ -43,14 +45,20 @@ class TiffReader(Reader):
         if not images:  # the metadata is in a companion file
             return self._plain_levels()
         self.format = "OME-TIFF"
+        require_few_planes(images)
         # Labels and overviews are series too; the scan is the largest.
         index, series = max(enumerate(self._file.series), key=lambda item: item[1].keyframe.size)
         image = images[min(index, len(images) - 1)]
-        self.require_one_scene(count_other_scenes(images, image))
+        if len(scans := scenes(images, image)) > 1:
+            raise SlideError(
+                f"{self.path} holds {len(scans)} separate scans: series {', '.join(map(str, scans[:20]))}. "
+                f"Export each as a file of its own, as with bfconvert -noflat -series {scans[0]}."
+            )
         sizes, page = dict(zip(series.axes, series.shape, strict=True)), series.keyframe
         channels = sizes.get("C", 1) * _colour_samples(page)
-        names = [f"{c.get('Name')} {c.get('Fluor')}" for c in image.iterfind("{*}Pixels/{*}Channel")]
-        self.require_rgb(channels, series.dtype, len(series) // sizes.get("C", 1), names)
+        described = image.findall("{*}Pixels/{*}Channel")
+        names, dyes = ([channel.get(key, "") for channel in described] for key in ("Name", "Fluor"))
+        self.require_rgb(channels, series.dtype, len(series) // sizes.get("C", 1), names + dyes)
         self.read_provenance(image.findtext("{*}Description"))
         self.pixel_size = ome_pixel_size(image) or self._recorded_size(page)
         levels = [
@@ -59,30 +67,36 @@ class TiffReader(Reader):
         ]
         if len(levels[0]) < len(series):
             raise SlideError(f"{self.path} is one part of a multi-file OME-TIFF. Export it as one file.")
-        return levels
+        order = (len(series) == 3 and rgb_order(names)) or range(len(series))
+        return [[pages[channel] for channel in order] for pages in levels if len(pages) == len(series)]
 
     def _plain_levels(self) -> list[Pages]:
-        self.format = "Aperio SVS" if self._file.pages.first.is_svs else "TIFF"
-        pages = [page.aspage() for page in self._file.pages[:_MAX_PAGES]]
-        first = (
-            max(pages, key=lambda page: page.imagewidth * page.imagelength)
-            if pages[0].is_reduced
-            else pages[0]
-        )
-        others = [page.aspage() for page in (*pages, *(first.pages or ())) if page is not first]
-        channels, planes = _colour_samples(first), sum(page.shape == first.shape for page in pages)
+        pages = [page.aspage() for page in islice(self._file.pages, _MAX_PAGES)]
+        first = pages[0]
+        # OpenSlide has turned it down. Read as a plain TIFF, it could give its macro image for the slide.
+        if first.is_ndpi or (first.is_tiled and (first.is_scn or first.is_bif or first.is_philips)):
+            raise ValueError("OpenSlide cannot read its directories")
+        self.format = "Aperio SVS" if first.is_svs else "TIFF"
+        if first.is_reduced or not (first.is_tiled or first.is_svs or first.is_qpi):  # a label may come first
+            first = max(pages, key=lambda page: page.imagewidth * page.imagelength)
+        others = [
+            page.aspage() for page in (*pages, *islice(first.pages or (), _MAX_PAGES)) if page is not first
+        ]
+        channels = _colour_samples(first)
+        planes = first.imagedepth * sum(page.shape == first.shape for page in pages)
         if channels == 1 and planes > 1:
             bits = first.bitspersample
             raise self.not_brightfield(
                 f"a stack of {planes} {bits}-bit greyscale pages, perhaps fluorescence"
             )
-        if first.photometric in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED, PHOTOMETRIC.CIELAB):
-            raise self.not_brightfield("a palette, CMYK or Lab image")
+        if first.photometric not in _READABLE:
+            raise self.not_brightfield("a palette, CMYK, Lab or raw image")
         self.require_rgb(channels, first.dtype, planes, [])
         self.read_provenance(first.description)
         self.pixel_size = self._recorded_size(first)
         # Labels, macro images and thumbnails are stored in strips.
-        return [[first], *([page] for page in others if page.is_tiled and _colour_samples(page) == 3)]
+        smaller = [page for page in others if page.is_tiled and _colour_samples(page) == 3]
+        return [[page] for page in (first, *smaller)]
 
     def _recorded_size(self, page: TiffPage) -> PixelSize | None:
         if page.is_svs and (match := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description)):
@@ -98,15 +112,18 @@ class TiffReader(Reader):
     def _set_levels(self, candidates: list[Pages]) -> None:
         lock = threading.Lock()
         base, *smaller = (TiledImage(pages, lock) for pages in candidates if pages)
+        if base.page.bitspersample != 8:
+            raise self.not_brightfield(f"a {base.page.bitspersample}-bit image")
+        self.require_piece(base.tile.area, base.bounds)
         if not base.is_whole():
             raise SlideError(f"{self.path} is truncated: its pixels are not all there. Copy it again.")
-        if base.tile.area > MAX_DECODED_PIXELS:
-            raise SlideError(f"{self.path} is stored in pieces of over a gigapixel. Save it as a tiled TIFF.")
         self._images = [base]
         for image in sorted(smaller, key=lambda image: -image.bounds.area):
             # Some scanners drop tiles from lower levels; such a level would hide tissue.
             complete = image.is_whole() and (base.has_gaps() or not image.has_gaps())
-            if complete and _is_reduction(image.bounds, self._images[-1].bounds):
+            is_alike = image.page.dtype == base.page.dtype and image.page.bitspersample == 8
+            if complete and is_alike and is_reduction(image.bounds, self._images[-1].bounds):
+                self.require_piece(image.tile.area, base.bounds)
                 self._images.append(image)
         self.levels = [
             Level.below(base.bounds, image.bounds.width, image.bounds.height, image.max_shrink)
@@ -116,8 +133,3 @@ class TiffReader(Reader):
 
 def _colour_samples(page: TiffPage) -> int:
     return 3 if page.samplesperpixel == 4 and page.photometric == PHOTOMETRIC.RGB else page.samplesperpixel
-
-
-def _is_reduction(small: Box, large: Box) -> bool:
-    skew = abs(small.width * large.height - small.height * large.width)
-    return small.area < large.area and skew <= 2 * max(large.shape)

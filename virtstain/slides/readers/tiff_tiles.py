@@ -6,7 +6,7 @@ from functools import lru_cache
 import cv2
 import numpy as np
 import simplejpeg
-from tifffile import COMPRESSION, PHOTOMETRIC, TiffFrame, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFrame, TiffPage
 
 from virtstain.geometry import Box, ceil_div
 from virtstain.slides.readers.base import Pixels, over_white
@@ -14,6 +14,8 @@ from virtstain.slides.readers.base import Pixels, over_white
 # Tiles of Aperio RGB scans name no colour space, and a decoder would take them for YCbCr. This marker says
 # "no transform". A JFIF marker, which Bio-Formats writes on YCbCr tiles that it calls RGB, still wins.
 _ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+_JPEG_CODECS = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
+"""tifffile turns these into RGB itself."""
 _KEPT_ROWS = 2560
 """Decoded strips are kept for one row of the engine's windows."""
 
@@ -57,7 +59,7 @@ class TiledImage:
         )
 
     def has_gaps(self) -> bool:
-        return 0 in self.page.databytecounts
+        return 0 in self.page.databytecounts or 0 in self.page.dataoffsets
 
     def read(self, box: Box, shrink: int) -> Pixels:
         width, height = self.tile.width // shrink, self.tile.height // shrink
@@ -83,7 +85,7 @@ class TiledImage:
         planes = []
         for page in self.pages:
             for segment in range(index, self._count * self._planes, self._count):
-                if not page.databytecounts[segment]:
+                if not (page.databytecounts[segment] and page.dataoffsets[segment]):
                     return None
                 with self._lock:
                     page.parent.filehandle.seek(page.dataoffsets[segment])
@@ -93,7 +95,12 @@ class TiledImage:
                 else:
                     planes.append(self._decode_other(data, segment, page.jpegtables))
         tile = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
-        return over_white(tile) if tile.shape[2] == 4 else tile
+        return self._opaque(tile) if tile.shape[2] == 4 else tile
+
+    def _opaque(self, tile: Pixels) -> Pixels:
+        if self.page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,):  # the colours are already multiplied by it
+            return np.minimum(tile[..., :3], tile[..., 3:]) + ~tile[..., 3:]
+        return over_white(tile)
 
     def _decode_jpeg(self, data: bytes, tables: bytes | None, shrink: int) -> Pixels:
         interleaved = self.page.samplesperpixel == 3 and self._planes == 1
@@ -108,7 +115,7 @@ class TiledImage:
         decoded = self.page.decode(data, segment, jpegtables=tables)[0]
         assert decoded is not None
         tile = decoded[0]
-        is_ycbcr = self.page.photometric == PHOTOMETRIC.YCBCR
+        is_ycbcr = self.page.photometric == PHOTOMETRIC.YCBCR and self.page.compression not in _JPEG_CODECS
         if self._is_ycbcr_jpeg2000:
             is_ycbcr = _is_full_chroma(data)
         if is_ycbcr and tile.shape[2] == 3:

@@ -1,5 +1,6 @@
 """Scanners' own formats, through OpenSlide."""
 
+import math
 import os
 import re
 from functools import lru_cache
@@ -9,10 +10,12 @@ import numpy as np
 import openslide
 import tifffile
 
+from virtstain.errors import SlideError
 from virtstain.geometry import Box
 from virtstain.slides.readers.base import Level, Pixels, PixelSize, Reader, is_dark_field, over_white
 
 _NDPI_FILTER_SET = 65434
+_BOUNDS = ("x", "y", "width", "height")
 _SERIES = re.compile(rb"\x20\0\x0e\0.{4}([0-9.]+)[\0 ]?\x20\0", re.DOTALL)
 """The tag (0020,000E) where another of its group follows, and so not in a reference to another series."""
 
@@ -38,10 +41,16 @@ class VendorReader(Reader):
         if x := properties.get(openslide.PROPERTY_NAME_MPP_X):
             y = properties.get(openslide.PROPERTY_NAME_MPP_Y, x)
             self.pixel_size = PixelSize(float(x), float(y), "scanner metadata")
-        self.parts += self._companions(vendor, properties)
-        if self._says_fluorescence(vendor, properties):
+        if "openslide.bounds-x" in properties:
+            self.scanned = Box(*(int(properties[f"openslide.bounds-{part}"]) for part in _BOUNDS))
+        try:
+            self.parts += self._companions(vendor, properties)
+            self._check_tiles(vendor, properties)
+            if self._says_fluorescence(vendor, properties):
+                raise self.not_brightfield("a fluorescence scan")
+        except BaseException:
             self.close()
-            raise self.not_brightfield("a fluorescence scan")
+            raise
 
     def read(self, level: int, box: Box, shrink: int) -> Pixels:
         factor = self.levels[level].downsample
@@ -66,14 +75,37 @@ class VendorReader(Reader):
             return [self.path.with_suffix("")]
         if vendor == "dicom":
             files = _series_in(self.path.parent, *_state(self.path.parent))
-            return [
-                file for file in files.get(properties["dicom.SeriesInstanceUID"], ()) if file != self.path
-            ]
+            others = [f for f in files.get(properties["dicom.SeriesInstanceUID"], ()) if f != self.path]
+            # OpenSlide passes over a damaged file, and the next level would stand in for it.
+            if len(others) >= len(self.levels) + len(self._slide.associated_images):
+                for file in others:
+                    self._require_opens(file)
+            return others
         named = (value for key, value in sorted(properties.items()) if key.startswith("hamamatsu.ImageFile"))
         return [self.path.parent / name for name in named]
 
+    def _require_opens(self, part: Path) -> None:
+        try:
+            openslide.OpenSlide(part).close()
+        except openslide.OpenSlideError as error:
+            raise SlideError(
+                f"{part}, a part of the slide {self.path}, is damaged. Copy it again."
+            ) from error
+
+    def _check_tiles(self, vendor: str, properties: dict[str, str]) -> None:
+        """OpenSlide ends the whole process when it cannot allocate a tile."""
+        sizes = [
+            math.prod(int(properties.get(f"openslide.level[{n}].tile-{side}", 0)) for side in _BOUNDS[2:])
+            for n in range(len(self.levels))
+        ]
+        if vendor in ("leica", "trestle", "ventana"):  # for these it does not always tell
+            with tifffile.TiffFile(self.path) as file:
+                sizes += (page.aspage().tilewidth * page.aspage().tilelength for page in file.pages)
+        self.require_piece(max(sizes), Box(0, 0, *self._slide.dimensions))
+
     def _says_fluorescence(self, vendor: str, properties: dict[str, str]) -> bool:
-        if any("Illumination" in key and "fluorescence" in text.lower() for key, text in properties.items()):
+        kinds = (text for key, text in properties.items() if "Illumination" in key or "SLIDE_TYPE" in key)
+        if any("fluorescence" in kind.lower() for kind in kinds):
             return True
         if vendor != "hamamatsu" or self.path.suffix.lower() != ".ndpi":
             return False
