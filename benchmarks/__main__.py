@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ablation, cohort, evaluation, memory, registration, staining, stypath, training
+from benchmarks import ablation, cohort, evaluation, memory, registration, slides, staining, stypath, training
 from benchmarks.harness import Bench
 from virtstain.nets.devices import choose_target, precision_of
 
 PARTS = {
     "staining": staining.run,
+    "slides": slides.run,
     "memory": memory.run,
     "cohort": cohort.run,
     "registration": registration.run,
@@ -45,7 +46,9 @@ def main() -> None:
     for part in arguments.parts or PARTS:
         print(f"\n## {part}\n")
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            bench = Bench(target, Path(folder), arguments.quick, arguments.keep or Path(folder))
+            bench = Bench(
+                target, Path(folder), arguments.quick, arguments.keep or Path(folder), arguments.precision
+            )
             PARTS[part](bench)
             missed += bench.missed
     sys.exit(bool(missed))

@@ -7,23 +7,22 @@ from unittest.mock import patch
 
 import virtstain
 from benchmarks.harness import Bench
-from benchmarks.inputs import dense_slide
+from benchmarks.inputs import scan
 from benchmarks.staining import file_to_file
 from virtstain.inference.quality import Inspector
-from virtstain.nets.devices import precision_of
 from virtstain.threads import worker_count
 
 
 def run(bench: Bench) -> None:
     """A small slide is one second of the default model on a CPU, and about as small as a biopsy on a GPU."""
     side, count = (256, 3) if bench.quick else (8192 if bench.on_gpu else 1024, 200)
-    slide, folder = dense_slide(bench.folder, side, 1), bench.folder / "slides"
+    slide, folder = scan(bench.folder, side, 1), bench.folder / "slides"
     folder.mkdir()
     for number in range(count):
         shutil.copy(slide, folder / f"{number}.svs")
-    options = virtstain.InferOptions(device=str(bench.target.device), precision=precision_of(bench.target))
+    options = bench.infer_options()
     for model, most in (("he-ck7", 20), ("he-ck7-fast", None)):
-        rate, checking = _large(bench, dense_slide(bench.folder, (4 if most else 8) * side, 1), model)
+        rate, checking = _large(bench, scan(bench.folder, (4 if most else 8) * side, 1), model)
         result = virtstain.infer_cohort(folder, bench.folder / model, options, model=model)
         assert sum(slide.stained_pixels for slide in result.slides) == count * side**2
         bench.report(f"{model}: one large slide", rate, "MP/s")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from virtstain import InferOptions
 from virtstain.nets.kernels import Target
 
 # A child starts with its parent's peak memory, so a small parent stands between it and this process.
@@ -27,11 +28,21 @@ class Bench:
     quick: bool
     kept: Path
     """For training runs, which resume from it."""
+    precision: str | None
+    """As given: without one, each command takes its own default."""
     missed: int = 0
 
     @property
     def on_gpu(self) -> bool:
         return self.target.device.type == "cuda"
+
+    def infer_options(self, **more: object) -> InferOptions:
+        return InferOptions(device=str(self.target.device), precision=self.precision, overwrite=True, **more)
+
+    @property
+    def where(self) -> tuple[object, ...]:
+        """The same choice, for a command."""
+        return "--device", self.target.device, *(("--precision", self.precision) if self.precision else ())
 
     def real_data(self) -> Path | None:
         if "VIRTSTAIN_TEST_DATA" not in os.environ:
@@ -69,6 +80,10 @@ class Bench:
             bound = f"at least {least:g}" if least is not None else f"at most {most:g}"
             verdict = f"target {bound}: {'met' if met else 'MISSED'}"
         print(f"{name:<62}{value:>10.4g} {unit:<6}{verdict}", flush=True)
+
+    def against(self, name: str, seconds: float, limit: float) -> None:
+        """The target is twice the limit."""
+        self.report(f"{name}: {seconds:.3g} s, limit {limit:.3g}", seconds / limit, "x", most=2)
 
     def _wait(self) -> None:
         if self.on_gpu:

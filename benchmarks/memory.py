@@ -1,7 +1,7 @@
 """Peak memory on slides of 1 and 10 gigapixels of dense tissue, with a trivial model."""
 
 from benchmarks.harness import Bench
-from benchmarks.inputs import dense_slide, random_model
+from benchmarks.inputs import random_model, scan
 from virtstain.nets.architecture import Architecture
 
 
@@ -9,7 +9,7 @@ def run(bench: Bench) -> None:
     model = random_model(bench.folder / "model", Architecture(width=2, blocks=0, norm="fixed"))
     peaks = []
     for side in (1024, 3072) if bench.quick else (31623, 100000):
-        slide, out = dense_slide(bench.folder, side, 1), bench.folder / "out.ome.tiff"
+        slide, out = scan(bench.folder, side, 1), bench.folder / "out.ome.tiff"
         seconds, peak = bench.command(
             "infer", slide, "--out", out, "--model", model, "--device", bench.target.device
         )

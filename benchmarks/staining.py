@@ -9,11 +9,11 @@ import torch
 
 import virtstain
 from benchmarks.harness import Bench
-from benchmarks.inputs import dense_slide, random_model
+from benchmarks.inputs import random_model, scan
+from benchmarks.limits import peak_flops
 from virtstain.inference.stainers import FoldedStainer, Window
 from virtstain.inference.transfer import Arriving
 from virtstain.nets.architecture import Architecture
-from virtstain.nets.devices import precision_of
 from virtstain.nets.fast import PROBE_SPACING
 from virtstain.nets.generator import Generator
 from virtstain.nets.pixels import to_input, to_pixels
@@ -25,7 +25,7 @@ FLOP_PER_PIXEL = 1.07e6
 def run(bench: Bench) -> None:
     gpu, half = bench.on_gpu, bench.target.dtype != torch.float32
     side = 1024 if bench.quick else 40960 if gpu else 6144
-    slides = {scale: dense_slide(bench.folder, side // min(scale, 2), scale) for scale in (1, 2, 4)}
+    slides = {scale: scan(bench.folder, side // min(scale, 2), scale) for scale in (1, 2, 4)}
     instance = random_model(bench.folder / "instance", Architecture())
 
     bench.report(
@@ -49,12 +49,11 @@ def run(bench: Bench) -> None:
     if not gpu:
         # On a GPU, this is the work that the cores must keep up with.
         with patch.object(FoldedStainer, "run", _copy_core):
-            large = dense_slide(bench.folder, 4 * side, 1)
+            large = scan(bench.folder, 4 * side, 1)
             bench.report("virtstain without the network", file_to_file(bench, large, "he-ck7"), "MP/s")
 
-    where = "--device", bench.target.device, "--precision", precision_of(bench.target)
     seconds, peak = bench.command(
-        "infer", slides[1], "--out", bench.folder / "cli.ome.tiff", "--model", "he-ck7", *where
+        "infer", slides[1], "--out", bench.folder / "cli.ome.tiff", "--model", "he-ck7", *bench.where
     )
     bench.report("virtstain as a command, start-up included", side**2 / seconds / 1e6, "MP/s")
     bench.report("  peak memory", peak, "GB", most=None if gpu else 3)
@@ -73,12 +72,7 @@ def _copy_core(
 
 def file_to_file(bench: Bench, slide: Path, model: Path | str) -> float:
     infer = partial(virtstain.infer, slide, bench.folder / "out.ome.tiff", model=model)
-    options = partial(
-        virtstain.InferOptions,
-        device=str(bench.target.device),
-        precision=precision_of(bench.target),
-        overwrite=True,
-    )
+    options = bench.infer_options
     # The scripts are timed warm too. On a GPU this is where cuDNN tunes its kernels.
     infer(options(region=None if bench.on_gpu else virtstain.Box(0, 0, 512, 512)))
     result = infer(options())
@@ -103,13 +97,3 @@ def _script(bench: Bench, batch: int, tuned: bool) -> float:
     torch.backends.cudnn.benchmark = tuned
     seconds = bench.seconds(stain, repeats=1 if bench.quick else 5)
     return steps * batch * (WINDOW - OVERLAP) ** 2 / seconds / 1e6
-
-
-@torch.inference_mode()
-def peak_flops(bench: Bench) -> float:
-    """The faster of a large matrix product and a convolution that fits the cache."""
-    side = 8192 if bench.on_gpu else 2048
-    matrix = bench.target.put(torch.randn(side, side))
-    x, weight = bench.target.put(torch.randn(1, 256, 34, 514)), bench.target.put(torch.randn(256, 256, 3, 3))
-    product = 2 * side**3 / bench.seconds(lambda: matrix @ matrix, 10)
-    return max(product, 2 * 32 * 512 * weight.numel() / bench.seconds(lambda: torch.conv2d(x, weight), 20))

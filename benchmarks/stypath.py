@@ -15,7 +15,7 @@ from torch import Tensor
 
 import virtstain
 from benchmarks.harness import Bench
-from benchmarks.staining import peak_flops
+from benchmarks.limits import peak_flops
 from benchmarks.stypath_reference import (
     PlainLoss,
     colour_gap,

@@ -7,7 +7,7 @@ import numpy as np
 
 import virtstain
 from benchmarks.harness import Bench
-from benchmarks.inputs import dense_slide
+from benchmarks.inputs import scan
 from benchmarks.plain_step import PlainStep
 from benchmarks.staining import file_to_file
 from virtstain import Box, InferOptions, Specimen, TrainOptions
@@ -34,8 +34,8 @@ HELD_OUT_ARM = Box(9728, 7680, 3584, 3584)
 def run(bench: Bench) -> None:
     _steps(bench)
     side = 1024 if bench.quick else 40960 if bench.on_gpu else 8192
-    student = file_to_file(bench, dense_slide(bench.folder, side, 1), "he-ck7-fast")
-    teacher = file_to_file(bench, dense_slide(bench.folder, side // (1 if bench.on_gpu else 2), 1), "he-ck7")
+    student = file_to_file(bench, scan(bench.folder, side, 1), "he-ck7-fast")
+    teacher = file_to_file(bench, scan(bench.folder, side // (1 if bench.on_gpu else 2), 1), "he-ck7")
     bench.report("he-ck7-fast, file to closed pyramid", student, "MP/s", 1000 if bench.on_gpu else None)
     bench.report("  against he-ck7", student / teacher, "x", None if bench.on_gpu else 12)
     if (data := bench.real_data()) is not None:

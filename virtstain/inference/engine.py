@@ -120,6 +120,6 @@ class Engine:
                     place, glass = tile.within(block), self._canvas.blank(tile)
                     if weights.any():
                         share = weights / np.float32(255)
-                        glass = cv2.blendLinear(pixels[place], glass, share, 1 - share)
+                        glass = np.asarray(cv2.blendLinear(pixels[place], glass, share, 1 - share))
                     pixels[place] = glass
         return pixels
