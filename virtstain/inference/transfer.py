@@ -10,7 +10,7 @@ from torch import Tensor
 from virtstain.errors import DeviceError
 from virtstain.geometry import Box
 from virtstain.nets.fast import Band
-from virtstain.nets.pixels import to_pixels
+from virtstain.nets.pixels import head_to_pixels
 from virtstain.slides.readers.base import Pixels
 
 
@@ -68,9 +68,8 @@ class Transfer:
         image = torch.empty(*core.shape, 3, dtype=torch.uint8, device=self._device)
         total, probes, top = torch.zeros((), device=self._device), [], 0
         for head, probed in bands:
-            values = head.float()
-            total += values.sum()
-            image[top : top + head.shape[2]] = to_pixels(values.tanh_())[0]
+            total += head.sum(dtype=torch.float32)
+            image[top : top + head.shape[2]] = head_to_pixels(head)[0]
             top += head.shape[2]
             probes.append(probed)
         results = image, total, torch.cat(probes)

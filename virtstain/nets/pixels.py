@@ -19,4 +19,14 @@ def to_exact_input(pixels: Tensor, dtype: torch.dtype) -> Tensor:
 
 def to_pixels(output: Tensor) -> Tensor:
     """(N, C, H, W) in [-1, 1] to uint8 (N, H, W, C), rounded to nearest."""
-    return (output.float() * 127.5).add_(128).to(torch.uint8).permute(0, 2, 3, 1)
+    return to_bytes((output.float() * 127.5).add_(128)).permute(0, 2, 3, 1)
+
+
+def head_to_pixels(head: Tensor) -> Tensor:
+    """`to_pixels(head.tanh())`, by the sigmoid, which is several times as fast."""
+    return to_bytes((head.float() * 2).sigmoid_().mul_(255).add_(0.5)).permute(0, 2, 3, 1)
+
+
+def to_bytes(x: Tensor) -> Tensor:
+    """Rounded down. On a CPU this is three times as fast as the direct cast."""
+    return x if x.dtype == torch.uint8 else x.to(torch.int16).to(torch.uint8)

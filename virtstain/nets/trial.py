@@ -9,7 +9,7 @@ from virtstain.nets.colours import jitter_stains, paint
 from virtstain.nets.fast import FastGenerator
 from virtstain.nets.kernels import Target
 from virtstain.nets.layouts import CACHED
-from virtstain.nets.pixels import to_input, to_pixels
+from virtstain.nets.pixels import head_to_pixels, to_input, to_pixels
 from virtstain.nets.ranges import measure_ranges
 from virtstain.nets.student import Network
 
@@ -28,9 +28,7 @@ def try_int8(generator: Network) -> tuple[FastGenerator, float]:
     fast = FastGenerator(generator, Target(torch.device("cpu"), torch.float32), CACHED, ranges=ranges)
     core = Box.of_shape(pixels.shape[1:]).grow(-_BORDER)
     around = F.pad(pixels[0].permute(2, 0, 1), (fast.margin - _BORDER,) * 4, "replicate").permute(1, 2, 0)
-    error = to_pixels(fast(around.contiguous(), core)[0].tanh()).float() - to_pixels(
-        exact[(..., *core.slices)]
-    )
+    error = head_to_pixels(fast(around.contiguous(), core)[0]).float() - to_pixels(exact[(..., *core.slices)])
     return fast, float(10 * torch.log10(255**2 / error.square().mean()))
 
 
