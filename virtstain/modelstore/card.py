@@ -13,7 +13,8 @@ from virtstain.modelstore.familiarity import COLOUR_FEATURES, Familiarity
 from virtstain.nets.architecture import STRIDE, Architecture
 from virtstain.slides.provenance import Chromogen, Colour, Record, Text
 
-CARD_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
+CARD_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
 REVERSE_FOLDER, RUN_FOLDER = "reverse", "training"
 """Inside a trained model: the model for the other direction, and what training keeps."""
 FORMAT_VERSION = 2
