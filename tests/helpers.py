@@ -11,8 +11,10 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
+from typer.main import get_command
 
 import virtstain
+from virtstain.cli.app import app
 from virtstain.modelstore.card import Card, TrainingData
 from virtstain.modelstore.model import save_model, serialise
 from virtstain.nets.architecture import Architecture
@@ -135,6 +137,14 @@ def psnr(a, b):
 
 def cli(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def commands():
+    """Each command of the CLI by its words, such as `models import`."""
+    top = get_command(app).commands
+    return {name: each for name, each in top.items() if name != "models"} | {
+        f"models {name}": each for name, each in top["models"].commands.items()
+    }
 
 
 def tool(*command):

@@ -4,10 +4,11 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import virtstain
-from tests.helpers import GLASS, load
+from tests.helpers import GLASS, commands, load
 from virtstain.cli.app import app
 from virtstain.geometry import whole_numbers
 
@@ -97,3 +98,50 @@ def test_light_commands_import_no_torch(small_slide, arguments):
 
 def test_every_public_name_loads():
     assert all(callable(getattr(virtstain, name)) for name in virtstain.__all__)
+
+
+def test_help_explains_every_command_in_a_line_and_every_option():
+    for group in ((), ("models",)):
+        assert "..." not in run(*group, "--help").stdout.split("Commands:")[1]
+    silent = [
+        (name, option.name)
+        for name, command in commands().items()
+        for option in command.params
+        if not (option.help or option.hidden)
+    ]
+    assert silent == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--out", "study", "--ihc", "b.tif"], "go with one slide"),
+        (["--out", "a.tif", "--patients", "2"], "Give a folder"),
+        (["--out", "study", "--patients", "0"], "outside 1 to"),
+        (["--out", "a.tif", "--ihc", "a.tif"], "different files"),
+        (["--out", "a.tif", "--ihc", "b.jpg"], "does not write .jpg"),
+    ],
+)
+def test_sample_refuses_mixed_up_outputs_before_it_writes(tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    result = run("sample", *arguments)
+    assert (result.exit_code, words in result.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize(
+    ("command", "trial"),
+    [
+        (["train", "--pairs", "none.csv"], ["--preset", "tiny"]),
+        (["stypath-augment", "none"], ["--per-class", "2"]),
+        (["stypath-eval", "none"], ["--epochs", "2"]),
+    ],
+)
+def test_defaults_that_are_sized_for_a_gpu_say_so_on_a_cpu(tmp_path, monkeypatch, command, trial):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    said = [
+        run(*command, "--out", "out", "--device", *options).stderr
+        for options in (["cpu"], ["cpu", *trial], ["cuda"])
+    ]
+    assert ["On a CPU" in text for text in said] == [True, False, False]
+    assert trial[0] in said[0]

@@ -24,6 +24,9 @@ from virtstain.cli.stypath_predict import stypath_predict
 
 app = typer.Typer(
     help="Seamless whole-slide virtual staining. For research only: every output is synthetic.",
+    epilog="To try it:\n\n\b\nvirtstain sample --out sample.ome.tiff\n"
+    "virtstain infer sample.ome.tiff --out virtual.ome.tiff\n"
+    "virtstain view sample.ome.tiff virtual.ome.tiff",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

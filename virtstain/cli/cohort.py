@@ -10,7 +10,7 @@ from pathlib import Path
 
 import virtstain
 from virtstain.cli.progress import pixel_progress
-from virtstain.cli.shell import FAILED, SOME_FAILED, print_json, print_table, say
+from virtstain.cli.shell import FAILED, SOME_FAILED, print_json, print_table, say, warn
 from virtstain.cohort.options import CohortOptions, CohortProgress, OnCohortProgress
 from virtstain.inference.options import InferOptions
 
@@ -35,8 +35,7 @@ def stain_cohort(
     for slide in result.failed:
         say(f"Failed: {slide.name}: {slide.error}", "red")
     own = Counter(warning for slide in result.slides for warning in slide.warnings)
-    for warning in (*result.warnings, *(f"{text} ({count} slides)" for text, count in own.most_common(10))):
-        say(f"Warning: {warning}", "yellow")
+    warn(*result.warnings, *(f"{text} ({count} slides)" for text, count in own.most_common(10)))
     say(f"Summary: {result.summary}\nReport: {result.report}")
     for name, caveat in {slide.model: slide.caveat for slide in result.slides if slide.model}.items():
         say(f"Synthetic images by {name}. {caveat}. Not for diagnosis.", "yellow")
@@ -63,8 +62,7 @@ def dry_run(
         print_table([*rows, total], ("Slide", "Status", "Tissue, mm²", "Time", "Disk, MB"))
     for slide in failed:
         say(f"Will fail: {slide.name}: {slide.error}", "red")
-    for warning in plan.warnings:
-        say(f"Warning: {warning}", "yellow")
+    warn(*plan.warnings)
     say(
         f"Estimates for {', '.join(plan.devices)}. {plan.free_bytes / 1e9:,.1f} GB are free. "
         "Nothing was written."

@@ -6,7 +6,8 @@ from typer import Option
 
 import virtstain
 from virtstain.cli import learning
-from virtstain.cli.shell import Device, Json, ModelName, Seed, SlideMpp, Verbose, reporting
+from virtstain.cli.options import Device, Json, ModelName, Precision, Seed, SlideMpp, Verbose, options_from
+from virtstain.cli.shell import reporting
 from virtstain.training.options import DistillOptions
 
 
@@ -29,30 +30,17 @@ def distill(
     name: learning.Name = None,
     seed: Seed = 0,
     device: Device = None,
-    precision: learning.Precision = None,
+    precision: Precision = None,
     overwrite: learning.Restart = False,
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Make a small, fast copy of a model, and measure how faithful it is."""
+    """Make a small, fast copy of a model.
+
+    The copy is saved only if it is faithful on held-out tissue.
+    """
     with reporting(verbose, learning.RESUMABLE):
-        options = DistillOptions(
-            slide_mpp=slide_mpp,
-            holdout=learning.holdout_box(holdout),
-            steps=steps,
-            batch_size=batch_size,
-            crop_size=crop_size,
-            width=width,
-            blocks=blocks,
-            learning_rate=learning_rate,
-            least_dice=least_dice,
-            check_every=check_every,
-            name=name,
-            seed=seed,
-            device=device,
-            precision=precision,
-            overwrite=overwrite,
-        )
+        options = options_from(DistillOptions, locals(), holdout=learning.holdout_box(holdout))
         with learning.showing_events() as listen:
             result = virtstain.distill(model, slides, out, options, progress=listen)
         learning.print_result(result, json)

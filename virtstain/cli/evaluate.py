@@ -6,18 +6,8 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 import virtstain
-from virtstain.cli.shell import (
-    SOME_FAILED,
-    Json,
-    Overwrite,
-    OwnMpp,
-    SlideMpp,
-    Verbose,
-    print_json,
-    print_table,
-    reporting,
-    say,
-)
+from virtstain.cli.options import Json, Overwrite, OwnMpp, SlideMpp, Verbose, options_from
+from virtstain.cli.shell import SOME_FAILED, print_json, print_table, reporting, say, warn
 from virtstain.errors import UsageError
 from virtstain.evaluation.options import EvalOptions
 from virtstain.reports import tables
@@ -26,19 +16,25 @@ _MOST_ROWS = 40
 
 
 def evaluate(
-    real: Annotated[Path | None, Option(help="The real IHC section, or a folder of them.")] = None,
+    real: Annotated[
+        Path | None, Option(metavar="PATH", help="The real IHC section, or a folder of them.")
+    ] = None,
     virtual: Annotated[
-        list[Path] | None, Option(help="The virtual slide or folder. Repeat it to compare models.")
+        list[Path] | None,
+        Option(metavar="PATH", help="The virtual slide or folder. Repeat it to compare models."),
     ] = None,
     source: Annotated[
-        Path | None, Option(help="The H&E slide or folder: it is registered, and is the control.")
+        Path | None,
+        Option(metavar="PATH", help="The H&E slide or folder: it is registered, and is the control."),
     ] = None,
     pairs: Annotated[
-        Path | None, Option(help="A CSV with real and virtual; optionally source and patient.")
+        Path | None, Option(metavar="CSV", help="A CSV with real and virtual; optionally source and patient.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A folder for the report, JSON and CSV.")] = None,
     no_register: Annotated[bool, Option("--no-register", help="The images are already aligned.")] = False,
-    transform: Annotated[Path | None, Option(help="From register, with the real section as --fixed.")] = None,
+    transform: Annotated[
+        Path | None, Option(metavar="FILE", help="From register, with the real section as --fixed.")
+    ] = None,
     slide_mpp: SlideMpp = None,
     real_mpp: OwnMpp = None,
     virtual_mpp: OwnMpp = None,
@@ -55,23 +51,16 @@ def evaluate(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Register a virtual stain to the real section, and score it."""
+    """Score a virtual stain against the real section.
+
+    Give --real and --virtual, or --pairs. The sections are registered first.
+    """
     with reporting(verbose):
         from virtstain.cli.progress import pixel_progress
         from virtstain.reports.evaluation import check_folder
 
-        options = EvalOptions(
-            register=not no_register,
-            transform=transform,
-            slide_mpp=slide_mpp,
-            real_mpp=real_mpp,
-            virtual_mpp=virtual_mpp,
-            source_mpp=source_mpp,
-            chromogens=tuple(chromogen or ()),
-            field_size=field_size,
-            levels=levels,
-            orientations=orientations,
-            device=device,
+        options = options_from(
+            EvalOptions, locals(), register=not no_register, chromogens=tuple(chromogen or ())
         )
         if out is not None:
             check_folder(out, overwrite)
@@ -106,5 +95,4 @@ def _print(summary: dict[str, Any], json: bool) -> None:
                 print_table(rows, header)
     for line in (*tables.comparisons(summary), tables.method(summary)):
         say(line)
-    for line in tables.concerns(summary):
-        say(f"Warning: {line}", "yellow")
+    warn(*tables.concerns(summary))

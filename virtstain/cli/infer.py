@@ -1,23 +1,14 @@
 """`virtstain infer`."""
 
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 import virtstain
-from virtstain.cli.shell import (
-    Json,
-    ModelName,
-    Overwrite,
-    SlideMpp,
-    Verbose,
-    print_json,
-    reporting,
-    say,
-)
+from virtstain.cli.options import Json, ModelName, Overwrite, SlideMpp, Verbose, options_from
+from virtstain.cli.shell import print_json, reporting, say, warn
 from virtstain.cohort.options import CohortOptions
 from virtstain.errors import UsageError
 from virtstain.geometry import Box, whole_numbers
@@ -27,16 +18,13 @@ from virtstain.slides.writers.formats import Compression, Format
 _STAGES = {"mask": "Finding tissue", "stain": "Staining", "finish": "Closing the pyramid"}
 
 
-class Precision(StrEnum):
-    FP32 = "fp32"
-    FP16 = "fp16"
-    BF16 = "bf16"
-    INT8 = "int8"
-
-
 def infer(
-    slides: Annotated[list[Path], Argument(help="H&E slides or images, folders of them, or CSV tables.")],
-    out: Annotated[Path, Option(help="A .ome.tiff, .tiff, .ome.zarr or .png file, or a folder.")],
+    slides: Annotated[
+        list[Path], Argument(metavar="SLIDE", help="H&E slides or images, folders of them, or CSV tables.")
+    ],
+    out: Annotated[
+        Path, Option(metavar="PATH", help="A .ome.tiff, .tiff, .ome.zarr or .png file, or a folder.")
+    ],
     model: ModelName = None,
     slide_mpp: SlideMpp = None,
     region: Annotated[
@@ -44,7 +32,10 @@ def infer(
         Option(metavar="X,Y,W,H", help="Stain only this box of level-0 pixels, or a GeoJSON file's."),
     ] = None,
     mask: Annotated[
-        Path | None, Option(help="Where to stain: an image (tissue white) or GeoJSON; a folder for a cohort.")
+        Path | None,
+        Option(
+            metavar="PATH", help="Where to stain: an image (tissue white) or GeoJSON; a folder for a cohort."
+        ),
     ] = None,
     no_mask: Annotated[bool, Option("--no-mask", help="Stain the glass too.")] = False,
     tile_size: Annotated[
@@ -68,7 +59,12 @@ def infer(
         ),
     ] = None,
     precision: Annotated[
-        Precision | None, Option(case_sensitive=False, help="By default the fastest that the device has.")
+        str | None,
+        Option(
+            metavar="fp32|fp16|bf16|int8",
+            parser=str.lower,
+            help="By default the fastest that the device has.",
+        ),
     ] = None,
     compression: Annotated[
         Compression | None,
@@ -83,7 +79,8 @@ def infer(
         float | None, Option(metavar="X", help="In a cohort: for slides that record no pixel size.")
     ] = None,
     annotations: Annotated[
-        Path | None, Option(help="GeoJSON areas to report the marker in, or a folder of them.")
+        Path | None,
+        Option(metavar="PATH", help="GeoJSON areas to report the marker in, or a folder of them."),
     ] = None,
     shard: Annotated[
         str | None, Option(metavar="I/N", help="Stain only this part of the cohort, as in a job array.")
@@ -107,23 +104,15 @@ def infer(
         if mask is not None and no_mask:
             raise UsageError("--mask and --no-mask contradict each other. Give one.")
         numbers = None if region is None else whole_numbers(region, 4)
-        options = InferOptions(
-            slide_mpp=slide_mpp,
+        options = options_from(
+            InferOptions,
+            locals(),
             region=Box(*numbers) if numbers else region,
             mask=mask or not no_mask,
-            tile_size=tile_size,
-            overlap=overlap,
-            statistics=statistics,
-            device=device,
-            precision=precision,
-            compression=compression,
             format=format_,
-            overwrite=overwrite,
             preview=not no_preview,
         )
-        many = CohortOptions(
-            fallback_mpp=fallback_mpp, annotations=annotations, shard=shard, scheduler=scheduler
-        )
+        many = options_from(CohortOptions, locals())
         is_one = len(slides) == 1 and not (is_collection(slides[0]) or is_table(slides[0]))
         if dry_run:
             status = cohort.dry_run(slides, out, options, many, model, json)
@@ -173,6 +162,5 @@ def _summarise(result: InferResult) -> None:
             else f"{share:.0%} of the judged tissue is unfamiliar"
         )
         say(f"Checks: {quality.verdict}{flags}; {familiar}.", "red" if flags else None)
-    for warning in result.warnings:
-        say(f"Warning: {warning}", "yellow")
+    warn(*result.warnings)
     say(f"Synthetic image by {result.model}. {result.caveat}. Not for diagnosis.", "yellow")

@@ -6,16 +6,20 @@ from typing import Annotated
 from typer import Argument
 
 import virtstain
-from virtstain.cli.shell import Json, SlideMpp, Verbose, print_json, print_table, reporting
+from virtstain.cli.options import Json, SlideMpp, Verbose
+from virtstain.cli.shell import print_json, print_table, reporting
 
 
 def info(
-    slide: Annotated[Path, Argument(help="A slide or image.")],
+    slide: Annotated[Path, Argument(metavar="SLIDE", help="A slide or image.")],
     slide_mpp: SlideMpp = None,
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show a slide's size, levels and pixel size, and whether it is synthetic."""
+    """Show a slide's size, levels and pixel size.
+
+    For a slide that virtstain wrote, it also shows how that was made.
+    """
     with reporting(verbose), virtstain.open_slide(slide, slide_mpp) as opened:
         if json:
             print_json(opened.describe())

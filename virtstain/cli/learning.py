@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from virtstain.cli.shell import print_json, say
+from virtstain.cli.shell import print_json, say, warn
 from virtstain.errors import UsageError
 from virtstain.geometry import Box, whole_numbers
 from virtstain.training.options import Event, OnEvent, TrainResult
@@ -24,15 +24,14 @@ Holdout = Annotated[
     str | None,
     Option(metavar="X,Y,W,H", help="With one source slide: the region to validate on, at level 0."),
 ]
-Steps = Annotated[int | None, Option(metavar="N", help="How long to train.")]
+Steps = Annotated[int | None, Option(metavar="N", help="How long to train, in optimiser steps.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Crops in a step, of all processes together.")]
 CropSize = Annotated[int | None, Option(metavar="N", help="The side of a crop, in the model's pixels.")]
 Width = Annotated[int | None, Option(metavar="N", help="Channels of the network's first layer.")]
 Blocks = Annotated[int | None, Option(metavar="N", help="Residual blocks.")]
 LearningRate = Annotated[float | None, Option(metavar="X", help="The highest rate of the schedule.")]
 CheckEvery = Annotated[int | None, Option(metavar="N", help="Steps between held-out scores and samples.")]
-Name = Annotated[str | None, Option(help="The model's name.", show_default="the folder's")]
-Precision = Annotated[str | None, Option(metavar="fp32|fp16|bf16", show_default="the device's best")]
+Name = Annotated[str | None, Option(metavar="TEXT", help="The model's name.", show_default="the folder's")]
 Restart = Annotated[bool, Option("--overwrite", help="Start again if --out holds a finished or another run.")]
 
 
@@ -54,7 +53,7 @@ def showing_events() -> Iterator[OnEvent]:
             if not event.message:
                 show(event.doing, event.done, event.total)
             elif event.is_warning:
-                say(f"Warning: {event.message}", "yellow")
+                warn(event.message)
             else:
                 say(event.message)
 

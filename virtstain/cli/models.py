@@ -7,20 +7,13 @@ from typer import Argument, Option, Typer
 
 import virtstain
 from virtstain.cli import learning
-from virtstain.cli.shell import (
-    Device,
-    Json,
-    Overwrite,
-    SlideMpp,
-    Verbose,
-    print_json,
-    print_table,
-    reporting,
-    say,
-)
+from virtstain.cli.options import Device, Json, Overwrite, Precision, SlideMpp, Verbose, options_from
+from virtstain.cli.shell import print_json, print_table, reporting, say
 
 if TYPE_CHECKING:
     from virtstain.modelstore.card import Card
+
+Model = Annotated[str, Argument(metavar="NAME|DIR", help="A built-in model or a model's folder.")]
 
 app = Typer(help="List, show, import and calibrate models.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -43,9 +36,7 @@ def list_(json: Json = False, verbose: Verbose = False) -> None:
 
 
 @app.command()
-def show(
-    model: Annotated[str, Argument(metavar="NAME|DIR")], json: Json = False, verbose: Verbose = False
-) -> None:
+def show(model: Model, json: Json = False, verbose: Verbose = False) -> None:
     """Show a model's card."""
     with reporting(verbose):
         from virtstain.modelstore.card import find_model, read_card
@@ -55,19 +46,21 @@ def show(
 
 @app.command("import")
 def import_(
-    checkpoint: Annotated[Path, Argument(help="A generator's .pth file, or a training run's folder.")],
+    checkpoint: Annotated[
+        Path, Argument(metavar="CHECKPOINT", help="A generator's .pth file, or a training run's folder.")
+    ],
     out: Annotated[Path, Option(metavar="DIR", help="The new model's folder.")],
     mpp: Annotated[float, Option(metavar="X", help="Microns per pixel of the tiles that it was trained on.")],
-    name: Annotated[str | None, Option(help="By default the folder's name.")] = None,
-    source_stain: Annotated[str, Option(help="The stain that it takes.")] = "H&E",
-    target_stain: Annotated[str, Option(help="The stain that it imitates.")] = "IHC",
+    name: Annotated[str | None, Option(metavar="TEXT", help="By default the folder's name.")] = None,
+    source_stain: Annotated[str, Option(metavar="TEXT", help="The stain that it takes.")] = "H&E",
+    target_stain: Annotated[str, Option(metavar="TEXT", help="The stain that it imitates.")] = "IHC",
     chromogen: Annotated[
         list[str] | None, Option(metavar="dab|red", help="Repeat it for a double stain.", show_default="dab")
     ] = None,
     cell_size: Annotated[
         int, Option(metavar="N", help="The side of the crops that it was trained on.")
     ] = 256,
-    licence: Annotated[str, Option(help="The weights' licence.")] = "not stated",
+    licence: Annotated[str, Option(metavar="TEXT", help="The weights' licence.")] = "not stated",
     overwrite: Overwrite = False,
     json: Json = False,
     verbose: Verbose = False,
@@ -86,23 +79,24 @@ def import_(
 
 @app.command()
 def calibrate(
-    model: Annotated[str, Argument(metavar="NAME|DIR")],
+    model: Model,
     slides: learning.Slides,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Write a copy, and leave the model as it is.")
     ] = None,
     slide_mpp: SlideMpp = None,
     device: Device = None,
-    precision: learning.Precision = None,
+    precision: Precision = None,
     overwrite: Overwrite = False,
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show a model some of its training slides, so that infer can point out unfamiliar tissue."""
+    """Record what a model's training tissue is like.
+
+    Give some of the slides that it was trained on. infer can then point out unfamiliar tissue.
+    """
     with reporting(verbose):
-        options = virtstain.CalibrateOptions(
-            slide_mpp=slide_mpp, device=device, precision=precision, overwrite=overwrite
-        )
+        options = options_from(virtstain.CalibrateOptions, locals())
         with learning.showing_events() as listen:
             card = virtstain.calibrate(model, slides, out, options, progress=listen)
         _show(card, json)

@@ -41,7 +41,7 @@ def count_progress(unit: str, per_unit: float = 1) -> Iterator[Show]:
         pace = ""
         if done > before and now > since:
             rate = (done - before) / (now - since)
-            pace = f"{rate / per_unit:.3g} {unit}/s, {timedelta(seconds=round((total - done) / rate))} left"
+            pace = f"{rate / per_unit:,.4g} {unit}/s, {timedelta(seconds=round((total - done) / rate))} left"
         bar.update(task, description=printable(doing), completed=done, total=total or None, pace=pace)
         if bar.disable and pace and now - logged > _LOG_SECONDS:
             logged = now

@@ -7,21 +7,30 @@ from typing import Annotated
 from typer import Option
 
 import virtstain
-from virtstain.cli.shell import Json, Overwrite, OwnMpp, SlideMpp, Verbose, print_json, reporting, say
+from virtstain.cli.options import Json, Overwrite, OwnMpp, SlideMpp, Verbose, options_from
+from virtstain.cli.shell import print_json, reporting, say, warn
 from virtstain.errors import UsageError
 from virtstain.slides.writers.formats import Compression
 
 
 def register(
-    fixed: Annotated[Path, Option(help="The slide that stays in place.")],
-    moving: Annotated[Path, Option(help="The slide that is laid over it.")],
+    fixed: Annotated[Path, Option(metavar="SLIDE", help="The slide that stays in place.")],
+    moving: Annotated[Path, Option(metavar="SLIDE", help="The slide that is laid over it.")],
     out: Annotated[
-        Path | None, Option(help="The transform, a .json file; an overlay goes beside it.")
+        Path | None, Option(metavar="FILE", help="The transform, a .json file; an overlay goes beside it.")
     ] = None,
-    warped: Annotated[Path | None, Option(help="Write the moving slide in the fixed one's frame.")] = None,
-    points: Annotated[Path | None, Option(help="A CSV of x,y, or GeoJSON, in the moving slide.")] = None,
-    points_out: Annotated[Path | None, Option(help="The same, carried to the fixed slide.")] = None,
-    transform: Annotated[Path | None, Option(help="Use this stored transform, and do not register.")] = None,
+    warped: Annotated[
+        Path | None, Option(metavar="PATH", help="Write the moving slide in the fixed one's frame.")
+    ] = None,
+    points: Annotated[
+        Path | None, Option(metavar="FILE", help="A CSV of x,y, or GeoJSON, in the moving slide.")
+    ] = None,
+    points_out: Annotated[
+        Path | None, Option(metavar="FILE", help="The same, carried to the fixed slide.")
+    ] = None,
+    transform: Annotated[
+        Path | None, Option(metavar="FILE", help="Use this stored transform, and do not register.")
+    ] = None,
     slide_mpp: SlideMpp = None,
     fixed_mpp: OwnMpp = None,
     moving_mpp: OwnMpp = None,
@@ -32,23 +41,16 @@ def register(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Align two serial sections, at any rotation or mirroring, fragment by fragment."""
+    """Align two serial sections.
+
+    They may lie at any rotation or mirroring, and in fragments.
+    """
     with reporting(verbose):
         from virtstain.cli.progress import pixel_progress
 
         if not (out or warped or points_out):
             raise UsageError("There is nothing to write. Give --out, --warped or --points-out.")
-        options = virtstain.RegisterOptions(
-            slide_mpp=slide_mpp,
-            fixed_mpp=fixed_mpp,
-            moving_mpp=moving_mpp,
-            transform=transform,
-            warped=warped,
-            compression=compression,
-            points=points,
-            points_out=points_out,
-            overwrite=overwrite,
-        )
+        options = options_from(virtstain.RegisterOptions, locals())
         with pixel_progress() as show:
             show("Registering", 0, 0)
             result = virtstain.register(fixed, moving, out, options, progress=partial(show, "Warping"))
@@ -64,7 +66,6 @@ def register(
                 f"{side.capitalize()} slide: {share:.0%} of the tissue has a partner, {area:.2f} mm² left out"
             )
         say(f"Wrote {', '.join(map(str, result.written.values()))}")
-        for warning in result.warnings:
-            say(f"Warning: {warning}", "yellow")
+        warn(*result.warnings)
         if json:
             print_json({**found, **result.written, "warnings": result.warnings})

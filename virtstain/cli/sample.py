@@ -7,22 +7,28 @@ from typing import Annotated
 from typer import Option
 
 import virtstain
-from virtstain.cli.shell import Json, Overwrite, Verbose, print_json, reporting, say
+from virtstain.cli.options import Json, Overwrite, Verbose
+from virtstain.cli.shell import print_json, reporting, say
 from virtstain.errors import UsageError
-from virtstain.files import refuse_existing
 from virtstain.geometry import whole_numbers
-from virtstain.slides.writers.formats import Compression
+from virtstain.slides.writers.formats import Compression, has_image_suffix
 
 
 def sample(
-    out: Annotated[Path, Option(help="The H&E slide: .ome.tiff, .tiff, .ome.zarr or .png.")],
+    out: Annotated[
+        Path,
+        Option(metavar="PATH", help="A .ome.tiff, .tiff, .ome.zarr or .png file, or a folder for a study."),
+    ],
     size: Annotated[str, Option(metavar="WxH", help="In pixels; one number gives a square.")] = "3072x2048",
     slide_mpp: Annotated[float, Option(metavar="X", help="Microns per pixel.")] = 1.05,
     seed: Annotated[int, Option(metavar="N", help="Another seed gives another specimen.")] = 0,
     dense: Annotated[bool, Option("--dense", help="Tissue from edge to edge.")] = False,
-    ihc: Annotated[Path | None, Option(help="Also write the matching IHC section here.")] = None,
+    patients: Annotated[int | None, Option(metavar="N", help="In a study.", show_default="3")] = None,
+    ihc: Annotated[
+        Path | None, Option(metavar="PATH", help="Also write the matching IHC section here.")
+    ] = None,
     matches: Annotated[
-        Path | None, Option(help="Also write corresponding points of the two, as CSV.")
+        Path | None, Option(metavar="CSV", help="Also write corresponding points of the two.")
     ] = None,
     chromogen: Annotated[str, Option(metavar="red|dab", help="The IHC marker's colour.")] = "red",
     rotation: Annotated[float, Option(metavar="DEGREES", help="How far the IHC section is turned.")] = 7.0,
@@ -32,41 +38,44 @@ def sample(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Generate an H&E slide of any size, and on request its IHC section with a known marker."""
+    """Generate slides to try the other commands on.
+
+    A file gets an H&E slide of any size. A folder gets a study: each patient's H&E and IHC sections, with a
+    known marker, a table of the pairs, and labelled tiles.
+    """
     with reporting(verbose):
         from virtstain.cli.progress import pixel_progress
-        from virtstain.slides.samples.write import write_matches
-        from virtstain.slides.writers.output import Output
+        from virtstain.slides.samples.study import PATIENTS
+        from virtstain.slides.samples.write import write_sections
 
         sides = whole_numbers(size, 2) or whole_numbers(size, 1)
         if sides is None:
             raise UsageError(f"--size {size} is not WIDTHxHEIGHT in whole pixels.")
+        width, height = sides[0], sides[-1]
         specimen = virtstain.Specimen(
-            sides[0], sides[-1], slide_mpp, seed, dense, chromogen.lower(), rotation, bend
+            width, height, slide_mpp, seed, dense, chromogen.lower(), rotation, bend
         )
-        paths = [path for path in (out, ihc, matches) if path is not None]
-        if len({path.resolve() for path in paths}) < len(paths):
-            raise UsageError("--out, --ihc and --matches must be different files.")
-        if ihc is not None:
-            Output(ihc, compression)  # refuses a wrong path before the first slide is drawn
-        if matches is not None:
-            refuse_existing(matches, overwrite)
-        write = partial(virtstain.write_sample, compression=compression, overwrite=overwrite)
         with pixel_progress() as show:
-            write(out, specimen, "he", progress=partial(show, "Drawing H&E"))
-            if ihc is not None:
-                write(ihc, specimen, "ihc", progress=partial(show, "Drawing IHC"))
-        if matches is not None:
-            write_matches(matches, specimen)
-        say(f"Wrote {', '.join(map(str, paths))}: {sides[0]} x {sides[-1]} px at {slide_mpp:g} µm/px")
+            if has_image_suffix(out):
+                if patients is not None:
+                    raise UsageError(
+                        f"--patients is for a study, and {out} is a file. Give a folder as --out."
+                    )
+                files = {"output": out, "ihc": ihc, "matches": matches}
+                write_sections(out, ihc, matches, specimen, compression, overwrite, show)
+            else:
+                if ihc or matches:
+                    raise UsageError(f"--ihc and --matches go with one slide. Give --out {out}.ome.tiff.")
+                study = virtstain.write_study(
+                    out,
+                    specimen,
+                    PATIENTS if patients is None else patients,
+                    compression=compression,
+                    overwrite=overwrite,
+                    progress=partial(show, "Drawing"),
+                )
+                files = vars(study)
+        written = ", ".join(str(path) for path in files.values() if path)
+        say(f"Wrote {written}: {width} x {height} px at {slide_mpp:g} µm/px")
         if json:
-            print_json(
-                {
-                    "output": out,
-                    "ihc": ihc,
-                    "matches": matches,
-                    "width": specimen.width,
-                    "height": specimen.height,
-                    "mpp": slide_mpp,
-                }
-            )
+            print_json(files | {"width": width, "height": height, "mpp": slide_mpp})

@@ -8,18 +8,8 @@ from typer import Argument, Option
 
 import virtstain
 from virtstain.cli import learning
-from virtstain.cli.shell import (
-    Device,
-    Json,
-    Overwrite,
-    Seed,
-    SlideMpp,
-    Verbose,
-    print_json,
-    print_table,
-    reporting,
-    say,
-)
+from virtstain.cli.options import Device, Json, Overwrite, Seed, SlideMpp, Verbose, options_from
+from virtstain.cli.shell import print_json, print_table, reporting, say
 from virtstain.errors import UsageError
 from virtstain.slides.writers.formats import has_image_suffix
 from virtstain.training.options import SensitivityOptions
@@ -30,7 +20,7 @@ def sensitivity(
         list[str], Option(metavar="NAME|DIR", help="A model. More can follow, to compare them.")
     ],
     slides: learning.Slides,
-    more: Annotated[list[str] | None, Argument(metavar="[MODEL]...", hidden=True)] = None,
+    more: Annotated[list[str] | None, Argument(metavar="MODEL", hidden=True)] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A folder for the table and the plots.")] = None,
     slide_mpp: SlideMpp = None,
     tiles: Annotated[int, Option(metavar="N", help="How many random tiles of tissue.")] = 100,
@@ -48,19 +38,15 @@ def sensitivity(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Measure how much models' embeddings move under changes of contrast, brightness and colour."""
+    """Measure how sensitive a model is to colour.
+
+    It gives how far the embedding moves under changes of contrast, brightness and colour.
+    """
     with reporting(verbose):
         for extra in (extra for extra in more or () if has_image_suffix(Path(extra))):
             raise UsageError(f"{extra} is no model. Give --slides once for each slide.")
-        options = SensitivityOptions(
-            slide_mpp=slide_mpp,
-            tiles=tiles,
-            tile_size=tile_size,
-            factors=tuple(factor or SensitivityOptions.factors),
-            seed=seed,
-            device=device,
-            precision=precision,
-            overwrite=overwrite,
+        options = options_from(
+            SensitivityOptions, locals(), factors=tuple(factor or SensitivityOptions.factors)
         )
         with learning.showing_events() as listen:
             result = virtstain.sensitivity([*model, *(more or ())], slides, out, options, progress=listen)

@@ -1,11 +1,11 @@
-"""What every command shares: common options, messages, and exit statuses."""
+"""What every command prints, and its exit status."""
 
 import json
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from rich.console import Console
@@ -16,30 +16,24 @@ from virtstain.errors import UsageError, VirtstainError
 
 FAILED, WRONG_USAGE, SOME_FAILED, INTERRUPTED = 1, 2, 3, 130
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Show tracebacks and libraries' warnings.")]
-Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Replace the output, once the new one is whole.")
-]
-SlideMpp = Annotated[
-    float | None,
-    typer.Option(metavar="X", help="Microns per level-0 pixel; overrides what the slide records."),
-]
-OwnMpp = Annotated[float | None, typer.Option(metavar="X", help="Like --slide-mpp, for that input alone.")]
-Seed = Annotated[int, typer.Option(metavar="N", help="Decides every random choice.")]
-Device = Annotated[
-    str | None, typer.Option(metavar="D", help="cpu, cuda, cuda:N or mps.", show_default="the best")
-]
-ModelName = Annotated[
-    str | None,
-    typer.Option(metavar="NAME|DIR", help="A built-in model or a model's folder.", show_default="he-ck7"),
-]
-
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
 def say(text: str, style: str | None = None) -> None:
     messages.print(printable(text), style=style, soft_wrap=True)
+
+
+def warn(*texts: str) -> None:
+    for text in texts:
+        say(f"Warning: {text}", "yellow")
+
+
+def warn_on_cpu(device: str | None, text: str) -> None:
+    """For defaults that are sized for a GPU."""
+    from virtstain.nets.devices import choose_target
+
+    if choose_target(device).device.type == "cpu":
+        warn(text)
 
 
 def print_json(document: Mapping[str, Any]) -> None:

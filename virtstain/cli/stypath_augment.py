@@ -8,17 +8,8 @@ from typer import Option
 
 import virtstain
 from virtstain.cli import stypath_shell as shared
-from virtstain.cli.shell import (
-    Device,
-    Json,
-    Overwrite,
-    Seed,
-    Verbose,
-    print_json,
-    print_table,
-    reporting,
-    say,
-)
+from virtstain.cli.options import Device, Json, Overwrite, Seed, Verbose, options_from
+from virtstain.cli.shell import print_json, print_table, reporting, say, warn, warn_on_cpu
 from virtstain.stypath.options import AugmentOptions
 
 
@@ -47,14 +38,20 @@ def stypath_augment(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Add style-transferred images to a dataset's training split, in a copy beside it."""
-    given = locals()
+    """Add style-transferred images to a tile dataset.
+
+    They join the training split, in a copy of the dataset.
+    """
     with reporting(verbose, shared.RESUMES):
         from virtstain.cli.progress import count_progress
 
-        options = shared.options_from(AugmentOptions, given)
+        options = options_from(AugmentOptions, locals())
+        if per_class is None:
+            warn_on_cpu(
+                device, "On a CPU this can take hours. Lower --per-class or --style-size for a trial."
+            )
         with count_progress("images") as show:
-            result = virtstain.stypath_augment(dataset, out, options, progress=show, notify=shared.warn)
+            result = virtstain.stypath_augment(dataset, out, options, progress=show, notify=warn)
         report = asdict(result)
         if json:
             print_json(report)

@@ -8,17 +8,8 @@ from typer import Option
 
 import virtstain
 from virtstain.cli import stypath_shell as shared
-from virtstain.cli.shell import (
-    Device,
-    Json,
-    Overwrite,
-    Seed,
-    Verbose,
-    print_json,
-    print_table,
-    reporting,
-    say,
-)
+from virtstain.cli.options import Device, Json, Overwrite, Seed, Verbose, options_from
+from virtstain.cli.shell import print_json, print_table, reporting, say, warn, warn_on_cpu
 from virtstain.errors import UsageError
 from virtstain.geometry import whole_numbers
 from virtstain.reports import stypath_tables
@@ -32,18 +23,22 @@ def stypath_eval(
         str | None,
         Option(metavar="N,N", help="StyPath images a class, for each arm.", show_default="100,200,300"),
     ] = None,
-    folds: Annotated[int, Option(metavar="N")] = Defaults.folds,
+    folds: Annotated[int, Option(metavar="N", help="Folds of the cross-validation.")] = Defaults.folds,
     split_by_image: Annotated[
         bool, Option("--split-by-image", help="Allow a dataset that names no patient, group or slide.")
     ] = False,
     size: Annotated[int, Option(metavar="N", help="The side of the classifier's input.")] = Defaults.size,
-    epochs: Annotated[int, Option(metavar="N")] = Defaults.epochs,
+    epochs: Annotated[int, Option(metavar="N", help="How long each classifier trains.")] = Defaults.epochs,
     equal_steps: Annotated[
         bool, Option("--equal-steps", help="Train every arm for as many steps as the one without new images.")
     ] = False,
-    train_batch_size: Annotated[int, Option(metavar="N")] = Defaults.train_batch_size,
-    learning_rate: Annotated[float, Option(metavar="X")] = Defaults.learning_rate,
-    dropout: Annotated[float, Option(metavar="X")] = Defaults.dropout,
+    train_batch_size: Annotated[
+        int, Option(metavar="N", help="Images in a training step.")
+    ] = Defaults.train_batch_size,
+    learning_rate: Annotated[
+        float, Option(metavar="X", help="The classifiers' learning rate.")
+    ] = Defaults.learning_rate,
+    dropout: Annotated[float, Option(metavar="X", help="The classifiers' dropout rate.")] = Defaults.dropout,
     passes: shared.Passes = Defaults.passes,
     classifier_weights: Annotated[
         Path | None, Option(metavar="FILE", help="A DenseNet to start from.", show_default="ImageNet's 121")
@@ -62,14 +57,20 @@ def stypath_eval(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Measure whether StyPath helps a classifier of your images, against stain jitter and against nothing."""
-    given = locals()
+    """Measure whether StyPath helps a classifier.
+
+    It is compared with stain jitter, and with nothing.
+    """
     with reporting(verbose, shared.RESUMES):
         from virtstain.cli.progress import count_progress
 
-        options = shared.options_from(Defaults, given | {"counts": _counts(counts)})
+        options = options_from(Defaults, locals(), counts=_counts(counts))
+        if epochs >= Defaults.epochs:
+            warn_on_cpu(
+                device, "On a CPU this can take days. Lower --epochs, --size and --counts for a trial."
+            )
         with count_progress("images") as show:
-            experiment = virtstain.stypath_eval(dataset, out, options, progress=show, notify=shared.warn)
+            experiment = virtstain.stypath_eval(dataset, out, options, progress=show, notify=warn)
         summary, page = experiment.summary, virtstain.save_stypath_report(experiment)
         if json:
             print_json(summary)

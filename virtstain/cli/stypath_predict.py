@@ -8,24 +8,17 @@ from typer import Argument, Exit, Option
 
 import virtstain
 from virtstain.cli import stypath_shell as shared
-from virtstain.cli.shell import (
-    SOME_FAILED,
-    Device,
-    Json,
-    Overwrite,
-    Verbose,
-    print_json,
-    print_table,
-    reporting,
-    say,
-)
+from virtstain.cli.options import Device, Json, Overwrite, Verbose
+from virtstain.cli.shell import SOME_FAILED, print_json, print_table, reporting, say, warn
 from virtstain.errors import SlideError
 from virtstain.stypath.options import PASSES
 
 
 def stypath_predict(
-    classifier: Annotated[Path, Argument(help="A folder from stypath-eval, such as fold-1/stypath-300.")],
-    images: Annotated[list[Path], Argument(help="Images, or folders of them.")],
+    classifier: Annotated[
+        Path, Argument(metavar="CLASSIFIER", help="A folder from stypath-eval, such as fold-1/stypath-300.")
+    ],
+    images: Annotated[list[Path], Argument(metavar="IMAGE", help="Images, or folders of them.")],
     out: Annotated[Path | None, Option(metavar="CSV", help="Write a table, with every probability.")] = None,
     passes: shared.Passes = PASSES,
     device: Device = None,
@@ -34,7 +27,10 @@ def stypath_predict(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Classify images with a classifier from stypath-eval, and say how uncertain it is."""
+    """Classify images, and give the uncertainty.
+
+    The classifier comes from stypath-eval.
+    """
     with reporting(verbose):
         from virtstain.cli.progress import count_progress
         from virtstain.files import protect, refuse_existing
@@ -56,7 +52,7 @@ def stypath_predict(
                     (found[str(path)],) = loaded.predict([path], passes)
                 except Unreadable as error:
                     failed[str(path)] = error.reason
-                    shared.warn(str(error))
+                    warn(str(error))
                 show("Classifying", done, len(paths))
         if not found:
             raise SlideError("None of the images can be read.")

@@ -1,16 +1,12 @@
 """What the StyPath commands share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from virtstain.cli.shell import SOME_FAILED, say
-from virtstain.stypath.options import DatasetOptions
-
-Options = TypeVar("Options", bound=DatasetOptions)
+from virtstain.cli.shell import SOME_FAILED, say, warn
 
 DatasetPath = Annotated[
     Path, Argument(metavar="DATASET", help="Class folders, a flat folder, or a CSV with path and label.")
@@ -31,28 +27,20 @@ BatchSize = Annotated[
 ]
 
 Passes = Annotated[int, Option(metavar="N", help="Monte Carlo dropout passes for each image.")]
-Precision = Annotated[str | None, Option(metavar="fp32|bf16", show_default="bf16 where it is native")]
+Precision = Annotated[
+    str | None, Option(metavar="fp32|bf16", parser=str.lower, help="By default bf16 where it is native.")
+]
 
 RESUMES = "Interrupted. Repeat the command to resume."
 _MOST_LISTED = 10
 
 
-def warn(text: str) -> None:
-    say(f"Warning: {text}", "yellow")
-
-
 def finish(skipped: Sequence[Mapping[str, Any]], warnings: Sequence[str], folder: Path) -> None:
     """Say what was not used. An image that could not be read makes the exit status 3."""
     failed = [entry for entry in skipped if entry["is_failure"]]
-    for text in (*warnings, *(f"{entry['name']} {entry['reason']}." for entry in failed[:_MOST_LISTED])):
-        warn(text)
+    warn(*warnings, *(f"{entry['name']} {entry['reason']}." for entry in failed[:_MOST_LISTED]))
     if skipped:
         others = len(skipped) - len(failed)
         say(f"Not used: {len(failed)} unreadable and {others} other files. See {folder / 'skipped.csv'}")
     if failed:
         raise Exit(SOME_FAILED)
-
-
-def options_from(kind: type[Options], arguments: Mapping[str, Any]) -> Options:
-    """A command's arguments have the names of its options' fields."""
-    return kind(**{field.name: arguments[field.name] for field in fields(kind)})

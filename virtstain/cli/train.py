@@ -8,7 +8,8 @@ from typer import Option
 
 import virtstain
 from virtstain.cli import learning
-from virtstain.cli.shell import Device, Json, OwnMpp, Seed, SlideMpp, Verbose, reporting
+from virtstain.cli.options import Device, Json, OwnMpp, Precision, Seed, SlideMpp, Verbose, options_from
+from virtstain.cli.shell import reporting, warn_on_cpu
 from virtstain.training.options import Preset, TrainOptions
 
 
@@ -31,7 +32,9 @@ def train(
     aligned: Annotated[
         bool, Option("--aligned", help="Pairs already lie on each other. Without --pairs, names pair them.")
     ] = False,
-    preset: Annotated[Preset, Option(case_sensitive=False, help="The recipe.")] = Preset.DEFAULT,
+    preset: Annotated[
+        Preset, Option(case_sensitive=False, help="The recipe. All but tiny are sized for a GPU.")
+    ] = Preset.DEFAULT,
     mpp: Annotated[
         float | None,
         Option(metavar="X", help="The model's microns per pixel.", show_default="1, or the tiles'"),
@@ -47,7 +50,9 @@ def train(
     width: learning.Width = None,
     blocks: learning.Blocks = None,
     learning_rate: learning.LearningRate = None,
-    embedding_weight: Annotated[float | None, Option(metavar="X", help="The weight of Eq. 1.")] = None,
+    embedding_weight: Annotated[
+        float | None, Option(metavar="X", help="The weight of the embedding loss.")
+    ] = None,
     guide_weight: Annotated[float | None, Option(metavar="X", help="The weight of the pairs' loss.")] = None,
     guide_pool: Annotated[
         int | None, Option(metavar="N", help="Pairs are compared in squares of N px.", show_default="32 µm")
@@ -55,16 +60,24 @@ def train(
     check_every: learning.CheckEvery = None,
     keep_going: Annotated[bool, Option("--keep-going", help="Do not stop at inversion or collapse.")] = False,
     name: learning.Name = None,
-    source_stain: Annotated[str | None, Option(help="For the card.", show_default="H&E")] = None,
-    target_stain: Annotated[str | None, Option(help="For the card.", show_default="IHC")] = None,
+    source_stain: Annotated[
+        str | None, Option(metavar="TEXT", help="The stain that it takes.", show_default="H&E")
+    ] = None,
+    target_stain: Annotated[
+        str | None, Option(metavar="TEXT", help="The stain that it imitates.", show_default="IHC")
+    ] = None,
     chromogen: Annotated[
         list[str] | None,
-        Option(metavar="dab|red|#RRGGBB", help="Twice for a double stain.", show_default="dab"),
+        Option(
+            metavar="dab|red|#RRGGBB",
+            help="The marker's colour; twice for a double stain.",
+            show_default="dab",
+        ),
     ] = None,
-    licence: Annotated[str | None, Option(help="For the card.")] = None,
+    licence: Annotated[str | None, Option(metavar="TEXT", help="The weights' licence.")] = None,
     seed: Seed = 0,
     device: Device = None,
-    precision: learning.Precision = None,
+    precision: Precision = None,
     compile: Annotated[
         bool | None, Option(help="Use torch.compile, and CUDA graphs.", show_default="on a GPU")
     ] = None,
@@ -74,38 +87,13 @@ def train(
 ) -> None:
     """Train a model on your own slides or tiles. For several GPUs: torchrun ... -m virtstain train."""
     with reporting(verbose, learning.RESUMABLE):
-        options = TrainOptions(
-            preset=preset,
-            aligned=aligned,
-            mpp=mpp,
-            slide_mpp=slide_mpp,
-            source_mpp=source_mpp,
-            target_mpp=target_mpp,
-            holdout=learning.holdout_box(holdout),
-            init=init,
-            steps=steps,
-            batch_size=batch_size,
-            crop_size=crop_size,
-            width=width,
-            blocks=blocks,
-            learning_rate=learning_rate,
-            embedding_weight=embedding_weight,
-            guide_weight=guide_weight,
-            guide_pool=guide_pool,
-            check_every=check_every,
-            keep_going=keep_going,
-            name=name,
-            source_stain=source_stain,
-            target_stain=target_stain,
-            chromogens=tuple(chromogen or ()),
-            licence=licence,
-            seed=seed,
-            device=device,
-            precision=precision,
-            compile=compile,
-            overwrite=overwrite,
+        options = options_from(
+            TrainOptions, locals(), holdout=learning.holdout_box(holdout), chromogens=tuple(chromogen or ())
         )
+        is_first = os.environ.get("RANK", "0") == "0"  # of torchrun's processes
+        if is_first and preset != Preset.TINY and steps is None:
+            warn_on_cpu(device, f"On a CPU, --preset {preset} can take days. --preset tiny takes minutes.")
         with learning.showing_events() as listen:
             result = virtstain.train(source, target, out=out, pairs=pairs, options=options, progress=listen)
-        if os.environ.get("RANK", "0") == "0":
+        if is_first:
             learning.print_result(result, json)

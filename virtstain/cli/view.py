@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import virtstain
-from virtstain.cli.shell import Json, OwnMpp, SlideMpp, Verbose, print_json, reporting, say
+from virtstain.cli.options import Json, OwnMpp, SlideMpp, Verbose, options_from
+from virtstain.cli.shell import print_json, reporting, say, warn
 
 
 def view(
@@ -37,25 +38,23 @@ def view(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Compare source, virtual and real slides in a browser, until Ctrl-C."""
+    """Compare slides in a browser.
+
+    Source, virtual and real slides are served until Ctrl-C.
+    """
     with reporting(verbose, "The viewer has stopped."):
-        options = virtstain.ViewOptions(
-            source=source,
+        options = options_from(
+            virtstain.ViewOptions,
+            locals(),
             virtual=virtual or (),
             real=real or (),
             transform=transform or (),
-            slide_mpp=slide_mpp,
-            source_mpp=source_mpp,
-            virtual_mpp=virtual_mpp,
-            real_mpp=real_mpp,
-            port=port,
             browser=not no_browser,
         )
-        with virtstain.view(slides or (), options, warn=_warn) as viewer:
+        with virtstain.view(slides or (), options, warn=warn) as viewer:
             for slide in viewer.slides:
                 say(f"{slide.role.capitalize()}: {slide.name}")
-                for warning in slide.warnings:
-                    _warn(warning)
+                warn(*slide.warnings)
             say("Open this address, and keep it to yourself. Ctrl-C stops the viewer.", "green")
             if json:
                 print_json({"url": viewer.url, "port": viewer.port, "slides": [*map(asdict, viewer.slides)]})
@@ -63,7 +62,3 @@ def view(
                 print(viewer.url)
             sys.stdout.flush()
             viewer.wait()
-
-
-def _warn(text: str) -> None:
-    say(f"Warning: {text}", "yellow")

@@ -20,7 +20,7 @@ try:
     import distributed
 except ImportError as error:
     raise DeviceError(
-        "Several devices, or --scheduler, need Dask: pip install 'virtstain[cluster]'"
+        'Several devices, or --scheduler, need Dask. Install the cluster extra: pip install ".[cluster]"'
     ) from error
 
 Futures = dict["distributed.Future[SlideRecord]", Member]
