@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -101,3 +102,19 @@ def test_register_then_eval_by_command(pair, tmp_path):
     assert "by chance" in shown
     assert (tmp_path / "report.html").read_text().count("<img") >= 5
     assert virtstain.load_transform(tmp_path / "transforms/1-ihc.json").evidence == (found["evidence"],)
+
+
+def test_a_new_report_drops_the_old_ones_transforms_but_no_input_and_no_other_file(pair, tmp_path):
+    def report(transform, *names):
+        rows = "".join(
+            f"{name},{pair.ihc},{shutil.copy(pair.he, tmp_path / f'{name}.tif')},{transform}\n"
+            for name in names
+        )
+        (tmp_path / "pairs.csv").write_text(f"slide,real,virtual,transform\n{rows}")
+        virtstain.save_report(virtstain.evaluate_table(tmp_path / "pairs.csv"), tmp_path / "out", True)
+        return sorted(path.name for path in transforms.iterdir())
+
+    transforms = tmp_path / "out/transforms"
+    assert report(pair.file, "a", "b", "c") == ["1-a.json", "2-b.json", "3-c.json"]
+    (transforms / "4-mine.json").touch()
+    assert report(transforms / "3-c.json", "b") == ["1-b.json", "3-c.json", "4-mine.json"]

@@ -17,7 +17,7 @@ from virtstain.evaluation.results import Evaluation, Example, FieldScore, SlideR
 from virtstain.evaluation.scoring import FieldScorer, Measured
 from virtstain.evaluation.stack import Stack, open_stack
 from virtstain.evaluation.summary import summarise
-from virtstain.files import StrPath
+from virtstain.files import StrPath, as_paths
 from virtstain.metrics import cwssim
 from virtstain.nets.devices import choose_target
 from virtstain.registration.overlay import overlay_picture
@@ -175,7 +175,7 @@ def _describe(case: Case, stack: Stack, scorer: FieldScorer, left_out: dict[str,
     return SlideResult(
         name=case.name,
         patient=case.patient or case.name,
-        inputs=[part for slide in slides for part in slide.parts],
+        inputs=[*(part for slide in slides for part in slide.parts), *as_paths(case.options.transform)],
         mpp=stack.mpp,
         chromogens=scorer.chromogens,
         left_out=left_out,

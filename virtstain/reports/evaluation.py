@@ -29,21 +29,45 @@ def check_folder(out: StrPath, overwrite: bool) -> None:
 
 def save_report(evaluation: "Evaluation", out: StrPath, overwrite: bool = False) -> Path:
     """Write the evaluation into the folder `out`, and return its web page."""
-    from virtstain.registration.storage import save_transform
-
     folder = Path(out)
     check_folder(folder, overwrite)
     protect(folder / PAGE, [path for slide in evaluation.slides for path in slide.inputs if path.is_dir()])
     page, rows = _page(evaluation), [_row(score) for score in evaluation.fields]
-    for number, slide in enumerate(evaluation.slides, 1):
-        if slide.transform is not None:
-            name = re.sub(r"[^\w.-]+", "_", slide.name)[:50]
-            save_transform(folder / TRANSFORMS / f"{number}-{name}.json", slide.transform)
+    _replace_transforms(evaluation, folder)
     header = list({key: None for row in rows for key in row})
     write_table(folder / FIELDS, header, ([row.get(key, "") for key in header] for row in rows))
     write_whole(folder / PAGE, page)
     write_whole(folder / SUMMARY, json.dumps(evaluation.summary, indent=1).encode())
     return folder / PAGE
+
+
+def _replace_transforms(evaluation: "Evaluation", folder: Path) -> None:
+    """Those of an earlier report go, unless this run read them or failed on their slide. Other files stay."""
+    from virtstain.registration.storage import save_transform
+
+    kept = {path.resolve() for slide in evaluation.slides for path in slide.inputs}
+    for number, slide in enumerate(evaluation.slides, 1):
+        if slide.transform is not None:
+            path = folder / TRANSFORMS / f"{number}-{_file_name(slide.name)}"
+            save_transform(path, slide.transform)
+            kept.add(path.resolve())
+    earlier = {_file_name(name) for name in _registered_before(folder) if name not in evaluation.failed}
+    with writing(folder / TRANSFORMS):
+        for path in list((folder / TRANSFORMS).glob("*.json")):
+            found = re.fullmatch(r"\d+-(.*)", path.name)
+            if found and found[1] in earlier and path.resolve() not in kept:
+                path.unlink()
+
+
+def _file_name(slide: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", slide)[:50] + ".json"
+
+
+def _registered_before(folder: Path) -> list[str]:
+    try:
+        return list(json.loads((folder / SUMMARY).read_bytes())["registration"].keys())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # there is no summary of ours
+        return []
 
 
 def _row(score: "FieldScore") -> dict[str, object]:
