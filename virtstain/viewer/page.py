@@ -1,11 +1,9 @@
 """The viewer's page. Of the files it holds only their names, their geometry and virtstain's own record."""
 
-import base64
 from dataclasses import asdict, dataclass
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from virtstain.pictures.unfamiliarity import RAMP, overlay_pixels
+from virtstain.reports.pages import inline, render_page
 from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.provenance import Quality
 from virtstain.viewer.layout import Group, Pane
@@ -71,15 +69,13 @@ def describe(groups: list[Group]) -> list[Shown]:
     ]
 
 
-def render_page(panes: list[Pane], shown: list[Shown]) -> bytes:
+def draw_page(panes: list[Pane], shown: list[Shown]) -> bytes:
     slides = [
         {**asdict(facts), "verdict": quality and quality.verdict, "map": _overlay(pane)}
         for pane, facts in zip(panes, shown, strict=True)
         for quality in [_quality(pane.member)]
     ]
-    pages = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
-    page = pages.get_template("viewer.html").render(slides=slides, tile=TILE, ramp=RAMP)
-    return page.encode(errors="replace")
+    return render_page("viewer.html", __package__, slides=slides, tile=TILE, ramp=RAMP)
 
 
 def _caveat(member: Member) -> str | None:
@@ -110,5 +106,5 @@ def _overlay(pane: Pane) -> dict[str, object] | None:
     quality = _quality(pane.member)
     if quality is None or quality.map is None or pane.warping:
         return None
-    picture = base64.b64encode(picture_bytes(overlay_pixels(quality.map), "PNG")).decode()
-    return {"cell": quality.map.cell_px, "picture": f"data:image/png;base64,{picture}"}
+    picture = picture_bytes(overlay_pixels(quality.map), "PNG")
+    return {"cell": quality.map.cell_px, "picture": inline(picture)}

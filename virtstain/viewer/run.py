@@ -14,7 +14,7 @@ from virtstain.registration.storage import load_transform
 from virtstain.viewer.app import Site
 from virtstain.viewer.layout import lay_out
 from virtstain.viewer.options import ViewOptions
-from virtstain.viewer.page import Shown, describe, render_page
+from virtstain.viewer.page import Shown, describe, draw_page
 from virtstain.viewer.roles import open_members
 from virtstain.viewer.server import HOST, Server, listen
 from virtstain.viewer.tiles import Tiles
@@ -63,7 +63,7 @@ def view(
         groups = lay_out(members, {file: load_transform(file) for file in as_paths(options.transform)})
         panes, shown = [pane for group in groups for pane in group.panes], describe(groups)
         tiles = [Tiles(pane, warn) for pane in panes]
-        site = Site(render_page(panes, shown), tiles)
+        site = Site(draw_page(panes, shown), tiles)
         server = resources.enter_context(closing(Server(site.app, listener)))
         for each in tiles:  # closed before the server, which would wait for their work
             resources.callback(each.pyramid.close)
