@@ -9,7 +9,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ablation, cohort, evaluation, memory, registration, slides, staining, stypath, training
+from benchmarks import (
+    ablation,
+    cohort,
+    evaluation,
+    memory,
+    registration,
+    slides,
+    staining,
+    stypath,
+    training,
+    viewer,
+)
 from benchmarks.harness import Bench
 from virtstain.nets.devices import choose_target, precision_of
 
@@ -20,6 +31,7 @@ PARTS = {
     "cohort": cohort.run,
     "registration": registration.run,
     "evaluation": evaluation.run,
+    "viewer": viewer.run,
     "stypath": stypath.run,
     "training": training.run,
     "ablation": ablation.run,

@@ -1,5 +1,6 @@
 import io
 import json
+import threading
 import tracemalloc
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
@@ -134,3 +135,17 @@ def test_memory_does_not_grow_with_what_was_looked_at():
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[2] < 1.05 * held[0] < 50e6
+
+
+def test_the_first_view_of_a_slide_without_a_pyramid_is_read_on_all_cores(monkeypatch):
+    monkeypatch.setattr("virtstain.threads.worker_count", lambda: 4)
+    reader, together = Counting(2048, 2048), threading.Barrier(4, timeout=60)
+    alone = reader.read
+
+    def read(*place):
+        together.wait()
+        return alone(*place)
+
+    reader.read = read
+    assert (FullPyramid(Slide(reader, None), print).read(2, virtstain.Box(0, 0, 512, 512)) == 99).all()
+    assert sum(reader.areas) == 2048 * 2048

@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import ndimage
 
 from virtstain.errors import RegistrationError
 from virtstain.registration.frames import Frame
@@ -60,6 +59,8 @@ class Side:
 
 
 def nearest_labels(labels: Labels) -> Labels:
+    from scipy import ndimage  # a third of the viewer's start, which mostly has no transform
+
     unowned = np.isin(labels, (GLASS, LEFT_OUT))
     return labels[tuple(ndimage.distance_transform_edt(unowned, return_distances=False, return_indices=True))]
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import cv2
 import numpy as np
@@ -16,6 +16,7 @@ from virtstain.slides.readers.base import Level, Pixels, Reader
 from virtstain.slides.readers.plain import PlainReader
 from virtstain.slides.slide import Slide
 from virtstain.slides.view import View, in_pieces
+from virtstain.threads import ahead
 
 TILE = 512
 
@@ -42,7 +43,7 @@ class FullPyramid(Reader):
         self._slide, self._warn, self._closed = slide, warn, False
         self._bounds = halvings(slide.bounds)
         self.levels = [Level(box.width, box.height, 2**index) for index, box in enumerate(self._bounds)]
-        self.is_damaged = False
+        self.is_damaged, self._damage_lock = False, threading.Lock()
         self._kept = lru_cache(None)(self._make)
         self._recent = lru_cache(_RECENT_BLOCKS)(self._make)
         self._lock_of = lru_cache(1024)(lambda *_: threading.Lock())
@@ -51,12 +52,15 @@ class FullPyramid(Reader):
 
     def read(self, level: int, box: Box, shrink: int = 1) -> Pixels:
         pixels = np.empty((*box.shape, 3), np.uint8)
-        cached = self._kept if self._is_kept(level) else self._recent
         for square in box.align(TILE).split(TILE):
             block, part = square.clip(self._bounds[level]), square.clip(box)
-            with self._lock_of(level, block):  # threads that want one block make it once
-                pixels[part.within(box)] = cached(level, block)[part.within(block)]
+            pixels[part.within(box)] = self.block(level, block)[part.within(block)]
         return pixels
+
+    def block(self, level: int, box: Box) -> Pixels:
+        """One square of the grid, clipped to the level. It is the cache's own array, so do not change it."""
+        with self._lock_of(level, box):  # threads that want one block make it once
+            return (self._kept if self._is_kept(level) else self._recent)(level, box)
 
     def close(self) -> None:
         """Stop the work in progress. The slide stays open."""
@@ -67,14 +71,28 @@ class FullPyramid(Reader):
     def _is_kept(self, level: int) -> bool:
         return max(self._bounds[level].shape) <= _KEPT_SIDE
 
+    def _is_stored(self, level: int) -> bool:
+        """Otherwise it comes from the level below, so a slide without a pyramid is decoded only once."""
+        stored = self._slide.overview(2**level)
+        excess = stored.factor / self._slide.levels[stored.level].max_shrink
+        return excess <= 1 or (excess == 2 and not self._is_kept(level - 1))
+
+    def _make_finer(self, level: int, block: Box) -> None:
+        """The finest kept blocks that `block` comes from, on all cores."""
+        finest = level
+        while not self._is_stored(finest) and self._is_kept(finest - 1):
+            finest -= 1
+        if finest < level:
+            blocks = block.scale(2 ** (level - finest)).clip(self._bounds[finest]).split(TILE)
+            with ahead(partial(self.block, finest), blocks) as made:
+                list(made)
+
     def _make(self, level: int, block: Box) -> Pixels:
         if self._closed:
             raise CancelledError
-        stored = self._slide.overview(2**level)
-        excess = stored.factor / self._slide.levels[stored.level].max_shrink
-        # Otherwise from the level below, so that a slide without a pyramid is decoded once, not once a level.
-        if excess <= 1 or (excess == 2 and not self._is_kept(level - 1)):
-            return self._salvage(stored, 2**level, block)
+        if self._is_stored(level):
+            return self._salvage(self._slide.overview(2**level), 2**level, block)
+        self._make_finer(level, block)
         finer = View.rough(self, 2 ** (level - 1), None).read(block.scale(2), "edge")
         return np.asarray(cv2.resize(finer, (block.width, block.height), interpolation=cv2.INTER_AREA))
 
@@ -84,9 +102,10 @@ class FullPyramid(Reader):
                 return stored.read(box, "edge")
             return resample(stored, Scaling(scale=downsample), box)
         except SlideError as error:
-            if not self.is_damaged:
-                self.is_damaged = True
-                self._warn(str(error))
+            with self._damage_lock:
+                if not self.is_damaged:
+                    self.is_damaged = True
+                    self._warn(str(error))
         side = max(box.shape)
         if side * stored.factor <= _LEAST_DAMAGE:
             return _hatched(box)

@@ -28,7 +28,7 @@ class Tiles:
         if not box.area:
             return None
         if (warping := self.pane.warping) is None:
-            return self.pyramid.read(level, box)
+            return self.pyramid.block(level, box)
         view = View.rough(self.pyramid, 2**level, None)
         to_start = Scaling(scale=2**level).then(warping.to_start)
         return warp_box(view, warping.direction, box, to_start, self._glass)
