@@ -17,7 +17,7 @@ import simplejpeg
 import tifffile
 
 from benchmarks.harness import Bench
-from benchmarks.inputs import dense_slide
+from benchmarks.inputs import scan
 from virtstain.threads import worker_count
 from virtstain.viewer.pyramid import TILE
 
@@ -29,8 +29,8 @@ _LEVELS = (1, 4, 16)
 
 def run(bench: Bench) -> None:
     side = 8192 if bench.quick else 32768
-    _pyramid(bench, dense_slide(bench.folder, side, 1, steps=_LEVELS), side)
-    _flat(bench, dense_slide(bench.folder, side, 1, steps=(1,)), side)
+    _pyramid(bench, scan(bench.folder, side, 1, steps=_LEVELS), side)
+    _flat(bench, scan(bench.folder, side, 1, steps=(1,)), side)
 
 
 def _pyramid(bench: Bench, slide: Path, side: int) -> None:
