@@ -80,7 +80,7 @@ def test_blocks_and_forgotten_cells_leave_no_seam(tiny, long_slide, tmp_path, mo
 
 def test_the_gpus_layout_and_windows_give_the_same_pixels(tiny, small_slide, whole, tmp_path, monkeypatch):
     monkeypatch.setattr(stainers, "layout_for", lambda _: MATRIX_UNITS)
-    monkeypatch.setattr(stainers, "Planner", lambda overhead, any_shape: Planner(overhead, False))
+    monkeypatch.setattr(stainers, "Planner", lambda overhead, start: Planner(overhead, None))
     monkeypatch.setattr(stainers, "CellStatistics", lambda *given: local.CellStatistics(*given[:-1], batch=7))
     for norm, model in tiny.items():
         assert worst(stain(small_slide, tmp_path / f"{norm}.png", model), whole[norm, True]) <= 1
@@ -156,18 +156,27 @@ def test_an_overlap_that_would_leave_seams_is_refused(tiny, small_slide, tmp_pat
         stain(small_slide, tmp_path / "a.png", tiny["fixed"], overlap=16)
 
 
-@given(st.integers(0, 99), st.floats(0, 0.02), st.integers(1, 2048), st.integers(0, 40), st.booleans())
-def test_windows_cover_what_is_needed_once(seed, share, width, offset, any_shape):
+def test_windows_follow_a_needle_core_unless_starting_one_is_dear():
+    block, core = Box(0, 0, 2048, 2048), abs(np.subtract(*np.indices((128, 128)))) < 8
+    assert sum(box.area for box in Planner(64, 0).cores(block, core)) < 2.5 * core.sum() * CELL**2
+    assert Planner(64, block.area).cores(block, core) == [block]
+
+
+starts = st.sampled_from([None, 0, 30_000])
+
+
+@given(st.integers(0, 99), st.floats(0, 0.02), st.integers(1, 2048), st.integers(0, 40), starts)
+def test_windows_cover_what_is_needed_once(seed, share, width, offset, start):
     block = Box(offset, 2048, width, 2048)
     needed = np.random.default_rng(seed).random(block.cells(CELL).shape) < share
-    cores = Planner(64, any_shape).cores(block, needed)
+    cores = Planner(64, start).cores(block, needed)
     counts = np.zeros(block.shape, np.uint8)
     for core in cores:
         counts[core.clip(block).within(block)] += 1
     wanted = needed.repeat(CELL, 0).repeat(CELL, 1)[block.within(block.align(CELL))]
     assert counts.max() <= 1
     assert counts[wanted].all()
-    assert any_shape or {core.shape for core in cores} <= {(n, n) for n in (512, 1024, 2048)}
+    assert start is not None or {core.shape for core in cores} <= {(n, n) for n in (512, 1024, 2048)}
 
 
 @given(st.integers(8, 3000), st.integers(16, 600), st.floats(0, 0.5))

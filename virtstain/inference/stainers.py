@@ -32,6 +32,8 @@ from virtstain.slides.view import View
 from virtstain.slides.writers.container import TILE
 
 _LEAST_CORE = 64
+_START_COST = 2 * 10**11
+"""In pixels times weights: oneDNN generates code for every shape, which takes about 25 ms a window."""
 _CELL_BATCH_PIXELS = 3 << 19
 
 
@@ -126,7 +128,9 @@ class FoldedStainer(Stainer):
                     f"Use at least {overlap + 4 * STRIDE}."
                 )
         self._given_limit = self._core_limit
-        self._planner = Planner(overhead=margin, any_shape=target.device.type == "cpu")
+        weights = sum(weight.numel() for weight in model.generator.parameters())
+        start = min(_START_COST // weights, TILE**2) if target.device.type == "cpu" else None
+        self._planner = Planner(margin, start)
 
     def begin(self, slide: Slide, view: View) -> None:
         super().begin(slide, view)

@@ -1,7 +1,9 @@
 """Choosing the windows that cover a block's tissue. Their cut never changes the result, only its cost."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,39 +13,75 @@ from virtstain.slides.writers.container import TILE
 from virtstain.slides.writers.pyramid import BLOCK
 
 
+Cells = NDArray[np.bool_]
+
+
 @dataclass(frozen=True)
 class Planner:
-    """Merges a block's tiles where sharing their overlap costs less than skipping the glass between them."""
+    """Keeps tissue in one window where sharing its overlap costs less than skipping the glass between."""
 
     overhead: int
     """What a window's overlap costs, as pixels added to each side's length."""
-    any_shape: bool
-    """Trim windows to the tissue. Otherwise they are squares of three sizes, since cuDNN tunes each shape."""
+    start: int | None
+    """What a window of a new shape costs before it runs, in pixels. Windows are then trimmed to the tissue.
+    With None they are squares of three sizes, since cuDNN tunes each shape."""
 
-    def cores(self, block: Box, needed: NDArray[np.bool_] | None) -> list[Box]:
+    def cores(self, block: Box, needed: Cells | None) -> list[Box]:
         """`needed` marks the mask cells under `block`; None is all. Squares may reach beyond the block."""
         cells = block.cells(CELL)
         wanted = np.ones(cells.shape, bool) if needed is None else needed
 
-        def plan(box: Box) -> list[Box]:
+        def squares(box: Box) -> list[Box]:
             part = box.clip(block)
             under = wanted[part.cells(CELL).within(cells)]
             if not part.area or not under.any():
                 return []
-            if self.any_shape:
-                rows, columns = (np.flatnonzero(under.any(axis)).tolist() for axis in (1, 0))
-                tight = Box.from_edges(columns[0], rows[0], columns[-1] + 1, rows[-1] + 1)
-                box = tight.shift(part.x // CELL, part.y // CELL).scale(CELL).clip(part)
-            side = max(box.shape)
-            if side <= (TILE // 4 if self.any_shape else TILE) or (box == part and under.all()):
+            if box.width <= TILE or (box == part and under.all()):
                 return [box]
-            quarters = [core for quarter in box.split((side + 1) // 2) for core in plan(quarter)]
-            return min([box], quarters, key=self._cost)
+            quarters = [core for quarter in box.split(box.width // 2) for core in squares(quarter)]
+            return min([box], quarters, key=self._total)
 
-        return plan(Box(block.x, block.y, BLOCK, BLOCK))
+        if self.start is None:
+            return squares(Box(block.x, block.y, BLOCK, BLOCK))
+        found = self._trimmed(wanted) if wanted.any() else []
+        return [box.shift(cells.x * CELL, cells.y * CELL).clip(block) for box in found]
 
-    def _cost(self, cores: list[Box]) -> int:
-        return sum((core.width + self.overhead) * (core.height + self.overhead) for core in cores)
+    def _trimmed(self, wanted: Cells) -> list[Box]:
+        """Cut in two where that saves most, and so on, as long as enough glass is left to pay for a cut."""
+        tight = Box(*cv2.boundingRect(wanted.astype(np.uint8)))
+        wanted, whole = wanted[tight.slices], [tight.scale(CELL)]
+        if (~wanted).sum() * CELL**2 <= (self.start or 0) + self.overhead * CELL * min(tight.shape):
+            return whole
+        (by_rows, y), (by_columns, x) = self._best_cut(wanted), self._best_cut(wanted.T)
+        width, height = tight.width, tight.height
+        halves = (
+            (Box(0, 0, width, y), Box(0, y, width, height - y))
+            if by_rows <= by_columns
+            else (Box(0, 0, x, height), Box(x, 0, width - x, height))
+        )
+        parts = [
+            core.shift((tight.x + half.x) * CELL, (tight.y + half.y) * CELL)
+            for half in halves
+            for core in self._trimmed(wanted[half.slices])
+        ]
+        return min(whole, parts, key=self._total)
+
+    def _best_cut(self, wanted: Cells) -> tuple[float, int]:
+        """The least cost of the boxes around the rows above and below a cut, and the row of that cut."""
+
+        def from_top(cells: Cells) -> NDArray[np.int64]:
+            rows, seen = np.arange(1, len(cells) + 1), np.logical_or.accumulate(cells)
+            widths = seen.shape[1] - seen.argmax(1) - seen[:, ::-1].argmax(1)
+            return self._cost(widths * CELL, np.maximum.accumulate(rows * cells.any(1)) * CELL)
+
+        costs = from_top(wanted)[:-1] + from_top(wanted[::-1])[::-1][1:]
+        return (costs.min(), int(costs.argmin()) + 1) if len(costs) else (np.inf, 0)
+
+    def _total(self, cores: list[Box]) -> int:
+        return sum(self._cost(core.width, core.height) for core in cores)
+
+    def _cost(self, width: Any, height: Any) -> Any:
+        return (width + self.overhead) * (height + self.overhead) + (self.start or 0)
 
 
 def paper_spans(length: int, size: int, overlap: int, least: int) -> list[tuple[range, range]]:
