@@ -12,7 +12,9 @@ import torch
 from benchmarks import (
     ablation,
     cohort,
+    commands,
     evaluation,
+    learning,
     memory,
     registration,
     slides,
@@ -27,6 +29,8 @@ from virtstain.nets.devices import choose_target, precision_of
 PARTS = {
     "staining": staining.run,
     "slides": slides.run,
+    "commands": commands.run,
+    "learning": learning.run,
     "memory": memory.run,
     "cohort": cohort.run,
     "registration": registration.run,

@@ -63,7 +63,10 @@ class Bench:
 
     def command(self, *arguments: object) -> tuple[float, float]:
         """Seconds and peak gigabytes of one `virtstain` command."""
-        command = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "virtstain", *map(str, arguments)]
+        return self.python("-m", "virtstain", *arguments)
+
+    def python(self, *arguments: object) -> tuple[float, float]:
+        command = [sys.executable, "-c", _MEASURE, sys.executable, *map(str, arguments)]
         started = time.perf_counter()
         finished = subprocess.run(command, capture_output=True, text=True)
         if finished.returncode:

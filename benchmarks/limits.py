@@ -75,3 +75,11 @@ def writing(folder: Path, size: int) -> float:
     seconds = time.perf_counter() - started
     (folder / "probe").unlink()
     return seconds
+
+
+def on_one_core(bench: Bench, work: Callable[[], object]) -> float:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    seconds = bench.seconds(work, 20)
+    torch.set_num_threads(threads)
+    return seconds

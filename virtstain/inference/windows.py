@@ -12,7 +12,6 @@ from virtstain.slides.mask import CELL
 from virtstain.slides.writers.container import TILE
 from virtstain.slides.writers.pyramid import BLOCK
 
-
 Cells = NDArray[np.bool_]
 
 

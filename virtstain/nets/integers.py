@@ -1,8 +1,8 @@
 """Convolutions in 8-bit integers, which a CPU with VNNI multiplies twice as fast as bfloat16.
 
 A tensor counts steps of a size that is fixed for its layer. It is uint8 where that holds it, and float32
-where it does not: nothing is ever clipped. Pixels that 8 bits do not hold are done again in floating point, so an
-unusual slide costs time and no accuracy. Sums of integers are exact, so no pixel depends on the windows.
+where it does not. Nothing is clipped: pixels that overflow are done again in floating point, so an unusual
+slide costs time and no accuracy. Sums of integers are exact, so no pixel depends on the windows.
 """
 
 import torch
@@ -35,12 +35,12 @@ def convolution(weight: Tensor, bias: Tensor, stride: int, relu: bool, usual: Te
     zeros, geometry = torch.zeros(len(bias), dtype=torch.int64), ([stride, stride], [0, 0], [1, 1], 1)
     packed = torch.ops.onednn.qconv_prepack(whole.to(torch.int8).contiguous(), scale, 1.0, 0, *geometry, None)
     matrix = whole.permute(2, 3, 1, 0).flatten(0, 2)
+    # The default is uint8, which rounds, and saturates at both ends: the lower one is the ReLU.
+    dtype = None if relu else torch.float32
 
     def convolve(x: Tensor) -> Tensor:
-        # The default output is uint8, which rounds, and saturates at both ends: the lower one is the ReLU.
-        output = 1.0, 0, None if relu else torch.float32, "none", [], ""
         y = torch.ops.onednn.qconv2d_pointwise(
-            to_bytes(x), 1.0, 0, packed, scale, zeros, bias, *geometry, *output
+            to_bytes(x), 1.0, 0, packed, scale, zeros, bias, *geometry, 1.0, 0, dtype, "none", [], ""
         )
         saturated = relu and y.amax() == TOP
         if x.dtype == torch.uint8 and not saturated:
