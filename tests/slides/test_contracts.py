@@ -13,7 +13,7 @@ import yaozarrs
 from PIL import Image
 
 import virtstain
-from tests.helpers import bioformats, psnr, read_all, tissue, worst, write_tiff
+from tests.helpers import bioformats, psnr, read_all, tissue, tool, worst, write_tiff
 from tests.slides import scanners
 from virtstain import Box, open_slide
 from virtstain.errors import SlideError
@@ -207,6 +207,24 @@ def test_billions_of_planes_are_not_listed(tmp_path, name):
     path = write_tiff(tmp_path / "a.ome.tif", PIXELS)
     tifffile.tiffcomment(path, tifffile.tiffcomment(path).replace(f'{name}="1"', f'{name}="4000000000"'))
     refused(path, "claims .* planes")
+
+
+def test_metadata_that_libvips_carried_over_counts_only_at_the_same_size(tmp_path):
+    source = write_tiff(tmp_path / "a.ome.tif", PIXELS, metadata={"PhysicalSizeX": 0.5})
+    tool("vips", "copy", source, f"{tmp_path}/same.tif[tile,pyramid]")
+    tool("vips", "resize", source, tmp_path / "half.tif", 0.5)
+    with open_slide(tmp_path / "same.tif") as same:
+        assert (same.mpp, [level.downsample for level in same.levels]) == (0.5, [1, 2, 4])
+    assert open_slide(tmp_path / "half.tif").mpp is None
+
+
+@pytest.mark.parametrize("suffix", ["ndpi", "scn", "dcm", "png", "zarr"])
+def test_content_counts_and_not_the_suffix(tmp_path, suffix):
+    assert np.array_equal(read_all(write_tiff(tmp_path / f"a.{suffix}", PIXELS)), PIXELS)
+
+
+def test_a_renamed_ndpi_is_still_fluorescence(shared, tmp_path):
+    refused(shutil.copy(shared / "data/slides/test3-TRITC.ndpi", tmp_path / "a.tif"), "fluorescence")
 
 
 def test_the_advice_for_several_scans_works(tmp_path):

@@ -34,15 +34,15 @@ def require_few_planes(images: list[Element]) -> None:
 
 def largest_image(images: list[Element]) -> int:
     """Labels and overviews are images too, and may come first."""
-    return max(range(len(images)), key=lambda index: math.prod(_size(images[index])))
+    return max(range(len(images)), key=lambda index: math.prod(ome_size(images[index])))
 
 
 def scenes(images: list[Element], main: Element) -> list[int]:
     """The numbers of the scans, as against labels, overviews and the levels of a flattened pyramid."""
-    (width, height), scale = _size(main), ome_pixel_size(main)
+    (width, height), scale = ome_size(main), ome_pixel_size(main)
 
     def is_scene(image: Element) -> bool:
-        (w, h), own = _size(image), ome_pixel_size(image)
+        (w, h), own = ome_size(image), ome_pixel_size(image)
         if re.search("label|macro|thumb|overview|preview", image.get("Name", ""), re.IGNORECASE):
             return False
         if w < 0.6 * width and abs(w * height - h * width) <= 2 * max(width, height):
@@ -58,5 +58,5 @@ def _pixels(image: Element) -> Element:
     return pixels
 
 
-def _size(image: Element) -> tuple[int, int]:
+def ome_size(image: Element) -> tuple[int, int]:
     return int(_pixels(image).attrib["SizeX"]), int(_pixels(image).attrib["SizeY"])

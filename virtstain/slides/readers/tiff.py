@@ -12,7 +12,7 @@ from tifffile import PHOTOMETRIC, TiffFrame, TiffPage
 from virtstain.errors import SlideError
 from virtstain.geometry import Box
 from virtstain.slides.readers.base import Level, Pixels, PixelSize, Reader, is_reduction, rgb_order
-from virtstain.slides.readers.ome_xml import ome_pixel_size, require_few_planes, scenes
+from virtstain.slides.readers.ome_xml import ome_pixel_size, ome_size, require_few_planes, scenes
 from virtstain.slides.readers.tiff_tiles import BadTile, TiledImage
 
 Pages = list[TiffPage | TiffFrame]
@@ -24,7 +24,7 @@ _READABLE = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.MINISBLACK, PHOTOME
 class TiffReader(Reader):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._file = tifffile.TiffFile(path)
+        self._file = tifffile.TiffFile(path, is_ndpi=False)  # whatever its suffix says
         try:
             self._set_levels(self._ome_levels() if self._file.is_ome else self._plain_levels())
         except BaseException:
@@ -59,14 +59,19 @@ class TiffReader(Reader):
         described = image.findall("{*}Pixels/{*}Channel")
         names, dyes = ([channel.get(key, "") for channel in described] for key in ("Name", "Fluor"))
         self.require_rgb(channels, series.dtype, len(series) // sizes.get("C", 1), names + dyes)
-        self.read_provenance(image.findtext("{*}Description"))
-        self.pixel_size = ome_pixel_size(image) or self._recorded_size(page)
+        # libvips and others keep the XML of an image that they resize or crop.
+        if ome_size(image) == (page.imagewidth, page.imagelength):
+            self.read_provenance(image.findtext("{*}Description"))
+            self.pixel_size = ome_pixel_size(image) or self._recorded_size(page)
         levels = [
             [page for page in level if page is not None and page.parent is self._file]
             for level in series.levels
         ]
         if len(levels[0]) < len(series):
             raise SlideError(f"{self.path} is one part of a multi-file OME-TIFF. Export it as one file.")
+        if len(images) == len(levels) == len(series) == 1:  # they may also add levels as pages
+            others = (other.aspage() for other in islice(self._file.pages, 1, _MAX_PAGES))
+            levels += ([other] for other in others if other.is_reduced and _is_level(other))
         order = (len(series) == 3 and rgb_order(names)) or range(len(series))
         return [[pages[channel] for channel in order] for pages in levels if len(pages) == len(series)]
 
@@ -94,9 +99,7 @@ class TiffReader(Reader):
         self.require_rgb(channels, first.dtype, planes, [])
         self.read_provenance(first.description)
         self.pixel_size = self._recorded_size(first)
-        # Labels, macro images and thumbnails are stored in strips.
-        smaller = [page for page in others if page.is_tiled and _colour_samples(page) == 3]
-        return [[page] for page in (first, *smaller)]
+        return [[page] for page in (first, *filter(_is_level, others))]
 
     def _recorded_size(self, page: TiffPage) -> PixelSize | None:
         if page.is_svs and (match := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description)):
@@ -129,6 +132,11 @@ class TiffReader(Reader):
             Level.below(base.bounds, image.bounds.width, image.bounds.height, image.max_shrink)
             for image in self._images
         ]
+
+
+def _is_level(page: TiffPage) -> bool:
+    """Labels, macro images and thumbnails are stored in strips."""
+    return page.is_tiled and _colour_samples(page) == 3
 
 
 def _colour_samples(page: TiffPage) -> int:

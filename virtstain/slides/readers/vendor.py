@@ -107,9 +107,9 @@ class VendorReader(Reader):
         kinds = (text for key, text in properties.items() if "Illumination" in key or "SLIDE_TYPE" in key)
         if any("fluorescence" in kind.lower() for kind in kinds):
             return True
-        if vendor != "hamamatsu" or self.path.suffix.lower() != ".ndpi":
+        if vendor != "hamamatsu" or self.path.suffix.lower() in (".vms", ".vmu"):
             return False
-        with tifffile.TiffFile(self.path) as file:
+        with tifffile.TiffFile(self.path, is_ndpi=True) as file:
             has_filter = _NDPI_FILTER_SET in file.pages.first.tags
         last = self.levels[-1]
         return has_filter and is_dark_field(
