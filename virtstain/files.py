@@ -86,6 +86,14 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
         raise OutputError(f"{path} already exists. Pass --overwrite to replace it.")
 
 
+def check_output(path: Path, overwrite: bool) -> None:
+    """For a file that is written only after long work: refuse now what would be refused then."""
+    refuse_existing(path, overwrite)
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise OutputError(f"{path} cannot be written: {folder} is read-only, or no folder. Choose another.")
+
+
 def write_whole(path: Path, data: bytes) -> None:
     """Write a small file beside its destination, then rename it."""
     staged = path.with_name(f".{secrets.token_hex(8)}{WORK_SUFFIX}")

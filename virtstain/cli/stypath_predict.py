@@ -33,7 +33,7 @@ def stypath_predict(
     """
     with reporting(verbose):
         from virtstain.cli.progress import count_progress
-        from virtstain.files import protect, refuse_existing
+        from virtstain.files import check_output, protect
         from virtstain.stypath.classifier import prediction_columns
         from virtstain.stypath.folders import images_in
         from virtstain.stypath.images import Unreadable
@@ -44,7 +44,7 @@ def stypath_predict(
             raise SlideError(f"{images[0]} holds no images. Give PNG, JPEG or TIFF files.")
         if out is not None:
             protect(out, [classifier, *paths])
-            refuse_existing(out, overwrite)
+            check_output(out, overwrite)
         found, failed = {}, {}
         with count_progress("images") as show:
             for done, path in enumerate(paths, 1):

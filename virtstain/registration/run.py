@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from virtstain.errors import UsageError
-from virtstain.files import StrPath, protect, refuse_existing, write_whole
+from virtstain.files import StrPath, check_output, protect, write_whole
 from virtstain.registration.align import align
 from virtstain.registration.annotations import read_annotations
 from virtstain.registration.overlay import overlay_picture
@@ -90,7 +90,7 @@ def register(
         for name, path in paths.items():
             protect(path, inputs)
             if name != "overlay":
-                refuse_existing(path, options.overwrite)
+                check_output(path, options.overwrite)
         annotations = read_annotations(Path(options.points), moved) if options.points else None
         transform = (
             load_transform(options.transform).for_slides(still, moved)

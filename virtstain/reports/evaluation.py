@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from virtstain.errors import OutputError
-from virtstain.files import StrPath, protect, refuse_existing, write_whole, writing
+from virtstain.files import StrPath, check_output, protect, write_whole, writing
 from virtstain.reports import tables
 from virtstain.reports.pages import render_page
 from virtstain.tables import write_table
@@ -24,7 +24,7 @@ def check_folder(out: StrPath, overwrite: bool) -> None:
         if folder.exists() and not folder.is_dir():
             raise OutputError(f"{folder} is a file. A report needs a folder.")
         for name in (SUMMARY, FIELDS, PAGE, TRANSFORMS):
-            refuse_existing(folder / name, overwrite)
+            check_output(folder / name, overwrite)
 
 
 def save_report(evaluation: "Evaluation", out: StrPath, overwrite: bool = False) -> Path:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from virtstain.errors import UsageError
-from virtstain.files import Paths, StrPath, protect, refuse_existing, write_whole, writing
+from virtstain.files import Paths, StrPath, check_output, protect, write_whole, writing
 from virtstain.modelstore.card import CARD_FILE
 from virtstain.modelstore.model import Model, as_model
 from virtstain.nets import colours
@@ -152,7 +152,7 @@ def _probe(
 def _check_folder(out: Path, overwrite: bool, slides: list[Path], models: Sequence[Model]) -> None:
     for name in (_TABLE, _PLOTS):
         protect(out / name, [*slides, *(model.folder / CARD_FILE for model in models)])
-        refuse_existing(out / name, overwrite)
+        check_output(out / name, overwrite)
     with writing(out, "Choose a folder that you can write to."):
         out.mkdir(parents=True, exist_ok=True)
 
