@@ -6,8 +6,11 @@ import pytest
 from hypothesis import settings
 
 import virtstain
+from benchmarks.stypath_reference import write_random_vgg
 from tests.browser import chromium, tab  # noqa: F401
 from tests.helpers import random_generator, save_generator, tissue, write_tiff
+from tests.stypath.tiles import write_densenet
+from virtstain.stypath import backbone, pretrained
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -31,6 +34,19 @@ def tiny(tmp_path_factory):
     """Folders of small random models, by their norm."""
     root = tmp_path_factory.mktemp("models")
     return {norm: save_generator(root / norm, random_generator(norm=norm)) for norm in ("fixed", "instance")}
+
+
+@pytest.fixture(scope="session")
+def offline_hub(tmp_path_factory):
+    """The environment of a process that finds small random networks in the model hub's cache."""
+    cache, commit = tmp_path_factory.mktemp("hub"), "0" * 40
+    for repository, write in ((backbone.HUB["vgg19"], write_random_vgg), (pretrained.HUB, write_densenet)):
+        folder = cache / f"models--{repository.replace('/', '--')}"
+        (folder / "snapshots" / commit).mkdir(parents=True)
+        write(folder / "snapshots" / commit / "model.safetensors")
+        (folder / "refs").mkdir()
+        (folder / "refs/main").write_text(commit)
+    return {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
 
 
 @pytest.fixture(scope="session")

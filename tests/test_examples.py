@@ -15,6 +15,18 @@ def printed(*command, **options):
     return done.stdout
 
 
+def test_every_example_is_run_here():
+    tests = Path(__file__).read_text()
+    assert [p.name for p in EXAMPLES.iterdir() if p.is_file() and f'EXAMPLES / "{p.name}"' not in tests] == []
+
+
+def test_augment_and_test(offline_hub, tmp_path):
+    said = printed(sys.executable, EXAMPLES / "augment_and_test.py", tmp_path, env=os.environ | offline_hub)
+    assert "mutual_information=" in said
+    assert len(list(tmp_path.glob("tiles-stypath/*/*.stypath-*.png"))) == 4
+    assert (tmp_path / "experiment/report.html").is_file()
+
+
 def test_stain_and_score(tmp_path):
     assert printed(sys.executable, EXAMPLES / "stain_and_score.py", tmp_path).startswith("CW-SSIM 0.")
     assert (tmp_path / "report/report.html").is_file()
@@ -23,7 +35,6 @@ def test_stain_and_score(tmp_path):
 def test_a_barely_trained_model_does_not_replace_the_built_in_one(shared, tmp_path):
     script, size = EXAMPLES / "retrain_he_ck7.py", ("--preset", "tiny", "--width", 4, "--steps", 3)
     lines = printed(sys.executable, script, shared / "data/sections", tmp_path, *size).splitlines()
-    print(lines)
     assert [line.split()[0] for line in lines] == ["built-in:", "retrained:", "Keep"]
 
 

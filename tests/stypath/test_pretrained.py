@@ -1,9 +1,5 @@
 """With weights from the model hub, which are 0.6 GB: run only with the test data."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -56,13 +52,3 @@ def test_densenet_121_gives_the_logits_of_timm():
     assert logits[0, ::125].numpy() == pytest.approx(np.array(by_timm), abs=2e-3)
     card = pretrained.load_pretrained(virtstain.ExperimentOptions(), ("a", "b")).card
     assert (card.blocks, card.growth, card.dropout, card.size) == ((6, 12, 24, 16), 32, 0.1, 256)
-
-
-@pytest.mark.usefixtures("shared")
-def test_the_example(tmp_path):
-    served(lambda: (virtstain.load_backbone(notify=print), imagenet.download(pretrained.HUB, "")))
-    script = Path(__file__).parents[2] / "examples/augment_and_test.py"
-    finished = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True, check=True)
-    assert "mutual_information=" in finished.stdout
-    assert len(list(tmp_path.glob("tiles-stypath/images/*.png"))) == 28
-    assert (tmp_path / "experiment/report.html").is_file()
