@@ -44,6 +44,11 @@ def ahead(
         pool.shutdown(cancel_futures=True)
 
 
+def together(*jobs: Callable[[], R]) -> list[R]:
+    with ahead(lambda job: job(), jobs) as results:
+        return list(results)
+
+
 class Behind(Generic[T, R]):
     """Run `work` on threads and `commit` its results in order, holding at most one item for each worker.
 

@@ -1,5 +1,7 @@
 """The `virtstain` command."""
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -65,4 +67,5 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # searching torch's objects for cycles at exit would take 0.4 s
     app(prog_name="virtstain")

@@ -12,9 +12,10 @@ from scipy import fft
 from virtstain.geometry import Box
 from virtstain.registration.sections import COARSE, Image, Mask, Section, extent_of
 from virtstain.registration.warp import Points, Scaling, Warp, dense_map, lattice
+from virtstain.threads import ahead, together
 
 STRIDE, PATCH, RADIUS = 12, 24, 8
-_BATCH = 512
+_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,10 @@ def match_patches(fixed: Section, moving: Section, fragment: Mask, warp: Warp, s
 
     own = cut(fragment.astype(np.float32), box, step / COARSE)
     near = cv2.dilate(own, np.ones((7, 7), np.uint8))
-    first = cut(fixed.features(step), box, 1) * near[..., None]
-    second = _warped(moving.features(step), warp, wide, step)
+    first, second = together(
+        lambda: cut(fixed.features(step), box, 1) * near[..., None],
+        lambda: _warped(moving.features(step), warp, wide, step),
+    )
     energy = cv2.boxFilter(
         np.einsum("yxc,yxc->yx", second, second), -1, (PATCH, PATCH), anchor=(0, 0), normalize=False
     )
@@ -63,15 +66,19 @@ def match_patches(fixed: Section, moving: Section, fragment: Mask, warp: Warp, s
     )
     used &= energies[..., RADIUS, RADIUS] > floor
     rows, columns = np.nonzero(used)
-    scores = np.empty((len(rows), 2 * RADIUS + 1, 2 * RADIUS + 1), np.float32)
-    for start in range(0, len(rows), _BATCH):
+
+    def correlate(start: int) -> Image:
         at = rows[start : start + _BATCH], columns[start : start + _BATCH]
-        template = templates[at] - templates[at].mean((2, 3), keepdims=True)
-        size = windows.shape[3:]
-        products = fft.irfft2((fft.rfft2(windows[at]) * fft.rfft2(template, size).conj()).sum(1), size)
-        norms = np.sqrt((np.square(template).sum((1, 2, 3))[:, None, None] + floor) * (energies[at] + floor))
-        scores[start : start + _BATCH] = products[:, : 2 * RADIUS + 1, : 2 * RADIUS + 1] / norms
-    return Matches(grid, used, scores, step)
+        template, side, shifts = templates[at], PATCH + 2 * RADIUS, 2 * RADIUS + 1
+        template -= template.mean((2, 3), keepdims=True)
+        # One axis at a time, which skips the rows that are padding, and those of shifts that are not wanted.
+        spectra = fft.rfft2(windows[at]) * fft.fft(fft.rfft(template, side), side, 2).conj()
+        products = fft.irfft(fft.ifft(spectra.sum(1), axis=1)[:, :shifts], side)[..., :shifts]
+        own = np.einsum("ncyx,ncyx->n", template, template)[:, None, None]
+        return products / np.sqrt((own + floor) * (energies[at] + floor))
+
+    with ahead(correlate, range(0, len(rows) or 1, _BATCH)) as scores:
+        return Matches(grid, used, np.concatenate(list(scores)), step)
 
 
 def _patches(image: Image, side: int) -> NDArray[np.float32]:

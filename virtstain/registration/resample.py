@@ -8,7 +8,7 @@ import numpy as np
 
 from virtstain.geometry import Box
 from virtstain.registration.transform import Direction
-from virtstain.registration.warp import Points, Scaling, dense_map, lattice
+from virtstain.registration.warp import Points, Scaling, lattice, nodes_of, spread
 from virtstain.slides.provenance import Colour
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.view import View
@@ -26,12 +26,12 @@ def resample(view: View, mapping: Callable[[Points], Points], box: Box, fill: Co
             (shift.x, shift.y, shift.scale), (round(shift.x), round(shift.y), 1), rtol=0, atol=1e-7
         ):
             return view.read(box.shift(round(shift.x), round(shift.y)))
-    where = dense_map(lambda points: mapping(points) / view.downsample, box, 2 * _SPACING)
-    (left, right), (top, bottom) = (cv2.minMaxLoc(axis)[:2] for axis in cv2.split(where))
-    needed = Box.from_edges(int(left), int(top), int(right), int(bottom)).grow(4).clip(view.bounds.grow(2))
+    mapped = mapping(nodes_of(box, 2 * _SPACING)) / view.downsample
+    (left, right), (top, bottom) = ((int(axis.min()), int(axis.max())) for axis in np.moveaxis(mapped, -1, 0))
+    needed = Box.from_edges(left, top, right, bottom).grow(4).clip(view.bounds.grow(2))
     if not needed.clip(view.bounds).area:
         return np.full((*box.shape, 3), fill, np.uint8)
-    where = where - np.tile(np.array((needed.x, needed.y), np.float32), (box.width, 1))
+    where = spread(mapped - (needed.x, needed.y), box, 2 * _SPACING)
     return np.asarray(cv2.remap(view.read(needed, "edge"), where, None, cv2.INTER_CUBIC, borderValue=fill))
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import threading
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import cv2
 import numpy as np
@@ -16,6 +17,7 @@ from virtstain.registration.warp import Scaling
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.slide import Slide
 from virtstain.slides.tissue import CLEAR, glass_level
+from virtstain.threads import together
 
 Image = NDArray[np.float32]
 Mask = NDArray[np.bool_]
@@ -38,6 +40,7 @@ class Section:
     to_slide: Scaling
     """From working pixels to level 0."""
     _features: dict[int, Image] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @cached_property
     def density(self) -> Image:
@@ -46,7 +49,8 @@ class Section:
         darkness = np.maximum(self.glass - np.arange(256), 0)
         counts = np.bincount(grey.ravel(), minlength=256) * (darkness >= CLEAR / 2)
         typical = max(darkness[np.searchsorted(counts.cumsum(), counts.sum() / 2)], CLEAR)
-        return np.tanh(darkness[:, None] / (typical * np.array(_SATURATIONS))).astype(np.float32)[grey]
+        tables = (np.tanh(darkness / (typical * level)).astype(np.float32) for level in _SATURATIONS)
+        return np.asarray(cv2.merge([cv2.LUT(grey, table) for table in tables]))
 
     @cached_property
     def solid(self) -> Mask:
@@ -62,12 +66,13 @@ class Section:
 
     def features(self, step: int) -> Image:
         """Band-passed and contrast-normalised, with pixels of `step` working pixels."""
-        if step not in self._features:
-            image = shrink(self.density, step)
-            band = cv2.GaussianBlur(image, (0, 0), _FINE) - cv2.GaussianBlur(image, (0, 0), _BROAD)
-            contrast = cv2.GaussianBlur(band * band, (0, 0), 2 * _BROAD)
-            self._features[step] = band / np.sqrt(contrast + _FLOOR**2)
-        return self._features[step]
+        with self._lock:
+            if step not in self._features:
+                image = shrink(self.density, step)
+                band = cv2.GaussianBlur(image, (0, 0), _FINE) - cv2.GaussianBlur(image, (0, 0), _BROAD)
+                contrast = cv2.GaussianBlur(band * band, (0, 0), 2 * _BROAD)
+                self._features[step] = band / np.sqrt(contrast + _FLOOR**2)
+            return self._features[step]
 
 
 def extent_of(mask: Mask) -> Box:
@@ -77,6 +82,8 @@ def extent_of(mask: Mask) -> Box:
 
 def shrink(image: Image, step: int) -> Image:
     """Means of `step` x `step` squares, anchored at the corner."""
+    if step == 1:
+        return image
     size = Box.of_shape(image.shape).cells(step)
     below, right = size.height * step - image.shape[0], size.width * step - image.shape[1]
     padded = cv2.copyMakeBorder(image, 0, below, 0, right, cv2.BORDER_REPLICATE)
@@ -86,13 +93,11 @@ def shrink(image: Image, step: int) -> Image:
 def load_sections(fixed: Slide, moving: Slide) -> tuple[Section, Section]:
     slides = (fixed, moving)
     sizes = [slide.require_mpp() for slide in slides]
-    frames = [_tissue_frame(slide) for slide in slides]
+    frames = together(*(partial(_tissue_frame, slide) for slide in slides))
     mpp = max(
         *sizes, *(math.sqrt(f.area / WORKING_PIXELS) * size for f, size in zip(frames, sizes, strict=True))
     )
-    first, second = (
-        _section(s, frame, mpp / size) for s, frame, size in zip(slides, frames, sizes, strict=True)
-    )
+    first, second = together(*(partial(_section, slides[n], frames[n], mpp / sizes[n]) for n in (0, 1)))
     return first, second
 
 

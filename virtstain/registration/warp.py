@@ -15,6 +15,7 @@ Points = NDArray[np.float64]
 """Any shape that ends in x, y."""
 Matrix = NDArray[np.float64]
 """A 2 x 3 affine map."""
+_CLOSE = 1e-3
 
 
 def apply(matrix: Matrix, points: Points) -> Points:
@@ -28,12 +29,18 @@ def lattice(origin: Points | tuple[float, float], spacing: float, shape: tuple[i
 
 def dense_map(mapping: Callable[[Points], Points], box: Box, spacing: int) -> NDArray[np.float32]:
     """For `cv2.remap`: the array index that each pixel of `box` maps to, exact every `spacing` pixels."""
+    return spread(mapping(nodes_of(box, spacing)), box, spacing)
+
+
+def nodes_of(box: Box, spacing: int) -> Points:
     nodes = box.cells(spacing).grow(1)
-    covered = nodes.scale(spacing)
-    sparse = mapping(lattice((covered.x + spacing / 2, covered.y + spacing / 2), spacing, nodes.shape)) - 0.5
-    return np.asarray(
-        cv2.resize(sparse.astype(np.float32), (covered.width, covered.height))[box.within(covered)]
-    )
+    return lattice(((nodes.x + 0.5) * spacing, (nodes.y + 0.5) * spacing), spacing, nodes.shape)
+
+
+def spread(mapped: Points, box: Box, spacing: int) -> NDArray[np.float32]:
+    """`dense_map`, from where `nodes_of` went."""
+    covered = box.cells(spacing).grow(1).scale(spacing)
+    return np.asarray(cv2.resize((mapped - 0.5).astype(np.float32), covered.shape[::-1])[box.within(covered)])
 
 
 @dataclass(frozen=True)
@@ -90,11 +97,23 @@ class Warp:
         return np.stack([self(points + step) - self(points - step) for step in steps], -1) / (2 * steps[0, 0])
 
     def invert(self, targets: Points) -> Points:
-        """The points that map to `targets`, by damped Newton steps."""
-        points = (targets - self.affine[:, 2]) @ np.linalg.inv(self.affine[:, :2]).T
+        """The points that map to `targets`."""
+        wanted, inverse = targets.reshape(-1, 2), np.linalg.inv(self.affine[:, :2]).T
+        start = (wanted - self.affine[:, 2]) @ inverse
+        # Where the warp bends little, the affine alone leads there, at a fifth of the cost of Newton's steps.
+        points = start.copy()
+        for _ in range(10):
+            if not (far := np.abs(error := wanted - self(points)).max(1, initial=0) >= _CLOSE).any():
+                break
+            points += error @ inverse
+        else:
+            points[far] = self._by_newton(start[far], wanted[far])
+        return points.reshape(targets.shape)
+
+    def _by_newton(self, points: Points, targets: Points) -> Points:
         for step in range(60):
             error = targets - self(points)
-            if np.abs(error).max(initial=0) < 1e-3:
+            if np.abs(error).max(initial=0) < _CLOSE:
                 break
             move = np.linalg.solve(self.jacobians(points), error[..., None])[..., 0]
             points = points + move * (1 if 2 < step < 8 else 0.5)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import cv2
@@ -79,7 +79,7 @@ class Specimen:
         # Fibres swirl; round cells must stay round.
         stroma, tumour, lymphocytes = (
             cv2.remap(texture, x, rows, cv2.INTER_LINEAR, borderMode=cv2.BORDER_WRAP)
-            for texture, rows in zip(self._textures[stain], (y + swirl, y, y), strict=True)
+            for texture, rows in zip(_textures(self.seed, stain), (y + swirl, y, y), strict=True)
         )
         amounts = cv2.blendLinear(lymphocytes, stroma, lymphoid, 1 - lymphoid)
         amounts = cv2.blendLinear(tumour, amounts, nest, 1 - nest)
@@ -140,9 +140,8 @@ class Specimen:
         rng = np.random.default_rng((self.seed, 0))
         return [noise(rng, 1.2, side=_MAPS) for _ in range(8)]
 
-    @cached_property
-    def _textures(self) -> dict[str, Textures]:
-        # A serial section has the same structures, but other cells.
-        return {
-            stain: make_textures(np.random.default_rng((self.seed, n))) for n, stain in enumerate(GLASS, 1)
-        }
+
+@lru_cache(2)
+def _textures(seed: int, stain: Stain) -> Textures:
+    # A serial section has the same structures, but other cells.
+    return make_textures(np.random.default_rng((seed, 1 + list(GLASS).index(stain))))
