@@ -185,10 +185,10 @@ def test_a_design_that_cannot_work_is_refused_before_any_work(tmp_path, options,
     assert list(tmp_path.iterdir()) == [table]
 
 
-def test_a_missing_extra_is_named(cohort, options, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "sklearn.model_selection", None)
+def test_a_missing_extra_is_named_before_any_weights_are_sought(cohort, options, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
     with pytest.raises(VirtstainError, match="classify"):
-        virtstain.stypath_eval(cohort, tmp_path / "out", options)
+        virtstain.stypath_eval(cohort, tmp_path / "out", replace(options, backbone="missing.pth"))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from virtstain.stypath.arrays import from_unit, to_unit
 from virtstain.stypath.backbone import Notify
 from virtstain.stypath.dataset import Progress, check_images, list_dataset, no_progress
 from virtstain.stypath.fitting import fit
-from virtstain.stypath.folds import JITTER, Fold, check_design, plan_folds
+from virtstain.stypath.folds import JITTER, Fold, check_design, plan_folds, require_splitter
 from virtstain.stypath.images import read_image
 from virtstain.stypath.job import Job, open_job
 from virtstain.stypath.making import make_images, write_manifest, write_skipped
@@ -47,6 +47,7 @@ def stypath_eval(
     options = options or ExperimentOptions()
     found = list_dataset(dataset, options)
     check_design(found, options)
+    require_splitter()  # before any weights are downloaded
     with open_job(out, found, options, notify) as job:
         found = check_images(found, progress)
         samples = check_design(found, options)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from virtstain.errors import SlideError, UsageError, VirtstainError
 from virtstain.files import digest
@@ -90,13 +91,16 @@ def plan_folds(samples: Sequence[Sample], options: ExperimentOptions) -> list[Fo
     return folds
 
 
-def _split(samples: Sequence[Sample], options: ExperimentOptions) -> list[set[int]]:
-    try:
-        from sklearn.model_selection import StratifiedGroupKFold
-    except ImportError as error:
+def require_splitter() -> None:
+    if find_spec("sklearn") is None:
         raise VirtstainError(
             'stypath-eval needs scikit-learn. Install the classify extra: pip install ".[classify]"'
-        ) from error
+        )
+
+
+def _split(samples: Sequence[Sample], options: ExperimentOptions) -> list[set[int]]:
+    from sklearn.model_selection import StratifiedGroupKFold
+
     # Groups are shuffled by renaming them: before 1.8, scikit-learn's own shuffle spoils the stratification.
     groups = [digest(options.seed, unit_of(sample)) for sample in samples]
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # of rare classes; we say so later
