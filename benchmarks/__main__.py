@@ -16,6 +16,7 @@ from benchmarks import (
     evaluation,
     learning,
     memory,
+    precision,
     registration,
     slides,
     staining,
@@ -28,6 +29,7 @@ from virtstain.nets.devices import choose_target, precision_of
 
 PARTS = {
     "staining": staining.run,
+    "precision": precision.run,
     "slides": slides.run,
     "commands": commands.run,
     "learning": learning.run,

@@ -6,6 +6,7 @@ import virtstain
 from benchmarks import limits
 from benchmarks.commands import OUT, both_ways
 from benchmarks.harness import Bench
+from benchmarks.stypath_reference import write_random_vgg
 from virtstain import Specimen
 
 
@@ -16,6 +17,8 @@ def run(bench: Bench) -> None:
         study = virtstain.write_study(bench.folder / str(side), Specimen(side, side), 2)
         _on_slides(bench, study.pairs, study.he, f"2 x {side**2 / 1e6:,.0f} MP")
     _on_tiles(bench, study.tiles)
+    if (data := bench.real_data()) is not None:
+        _import(bench, data.parent / "models/instance_net_G_A.pth")
 
 
 def _flags(options: dict[str, object]) -> list[object]:
@@ -66,4 +69,36 @@ def _on_slides(bench: Bench, pairs: Path, slides: Path, size: str) -> None:
 
 
 def _on_tiles(bench: Bench, tiles: Path) -> None:
-    pass
+    """Style transfer has a part of its own, so it is cut short here."""
+    backbone, epochs = write_random_vgg(bench.folder / "vgg.safetensors"), 100 if bench.on_gpu else 2
+    where = {"device": str(bench.target.device)}
+    given = where | {"backbone": backbone, "iterations": 2, "folds": 2, "passes": 2, "epochs": epochs}
+    given |= {"size": 32 if bench.quick else 256}
+    options = virtstain.ExperimentOptions(counts=(2,), **given)
+
+    def experiment(out: Path) -> None:
+        virtstain.save_stypath_report(virtstain.stypath_eval(tiles, out, options))
+
+    command = "stypath-eval", tiles, "--out", OUT, "--counts", 2, *_flags(given)
+    both_ways(bench, f"stypath-eval, {epochs} epochs", None, experiment, *command)
+    experiment(bench.folder / "experiment")
+    classifier, images = bench.folder / "experiment/fold-1/none", sorted(tiles.glob("*/*.png"))
+    for some in (images[:1], images[: 1 if bench.quick else 4]):
+        both_ways(
+            bench,
+            f"stypath-predict, {len(some)} x 50 passes",
+            None,
+            lambda _, some=some: list(virtstain.load_classifier(classifier, **where).predict(some)),
+            *("stypath-predict", classifier, *some, *_flags(where)),
+        )
+
+
+def _import(bench: Bench, checkpoint: Path) -> None:
+    size = checkpoint.stat().st_size
+    both_ways(
+        bench,
+        f"models import, {size / 1e6:.0f} MB",
+        limits.writing(bench.folder, size),
+        lambda out: virtstain.import_model(checkpoint, out, virtstain.ModelFacts(mpp=1.05)),
+        *("models", "import", checkpoint, "--out", OUT, "--mpp", 1.05),
+    )

@@ -1,6 +1,7 @@
 """virtstain from file to closed pyramid, beside two scripts that run a ResNet-6 on pixels in memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -14,8 +15,11 @@ from benchmarks.limits import peak_flops
 from virtstain.inference.stainers import FoldedStainer, Window
 from virtstain.inference.transfer import Arriving
 from virtstain.nets.architecture import Architecture
+from virtstain.nets.devices import precision_of
 from virtstain.nets.fast import PROBE_SPACING
+from virtstain.nets.fp8 import has_fp8
 from virtstain.nets.generator import Generator
+from virtstain.nets.integers import cpu_has_int8
 from virtstain.nets.pixels import to_input, to_pixels
 
 WINDOW, OVERLAP = 512, 128
@@ -25,7 +29,7 @@ FLOP_PER_PIXEL = 1.07e6
 def run(bench: Bench) -> None:
     gpu, half = bench.on_gpu, bench.target.dtype != torch.float32
     side = 1024 if bench.quick else 40960 if gpu else 6144
-    slides = {scale: scan(bench.folder, side // min(scale, 2), scale) for scale in (1, 2, 4)}
+    slide = scan(bench.folder, side)
     instance = random_model(bench.folder / "instance", Architecture())
 
     bench.report(
@@ -36,13 +40,19 @@ def run(bench: Bench) -> None:
     tuned = max(_script(bench, batch, tuned=True) for batch in ((16,) if gpu else (1, 4)))
     bench.report("A tuned script", tuned, "MP/s")
 
-    ours = file_to_file(bench, slides[1], "he-ck7")
+    ours = file_to_file(bench, slide, "he-ck7")
     bench.report("virtstain", ours, "MP/s", 320 if gpu else None)
     bench.report("  against the paper's recipe", ours / paper, "x", (10 if gpu else 3.3) if half else None)
     bench.report("  against the tuned script", ours / tuned, "x", 2)
-    bench.report("virtstain, 20x input", file_to_file(bench, slides[2], "he-ck7"), "MP/s")
-    bench.report("virtstain, 40x input", file_to_file(bench, slides[4], "he-ck7"), "MP/s")
-    local = file_to_file(bench, slides[1], instance)
+    if gpu and has_fp8(bench.target.device):
+        bench.report(
+            "virtstain in FP8", file_to_file(replace(bench, precision="fp8"), slide, "he-ck7"), "MP/s", 600
+        )
+    elif not gpu and bench.precision is None and cpu_has_int8():
+        bench.report("  the limit in int8", peak_flops(bench, "int8") / FLOP_PER_PIXEL / 1e6, "MP/s")
+        floats = replace(bench, precision=precision_of(bench.target))
+        bench.report(f"virtstain in {floats.precision}", file_to_file(floats, slide, "he-ck7"), "MP/s")
+    local = file_to_file(bench, slide, instance)
     bench.report("virtstain, instance norm with local statistics", local, "MP/s")
     bench.report("  against the paper's recipe", local / paper, "x", (3 if gpu else 1.2) if half else None)
 
@@ -53,11 +63,10 @@ def run(bench: Bench) -> None:
             bench.report("virtstain without the network", file_to_file(bench, large, "he-ck7"), "MP/s")
 
     seconds, peak = bench.command(
-        "infer", slides[1], "--out", bench.folder / "cli.ome.tiff", "--model", "he-ck7", *bench.where
+        "infer", slide, "--out", bench.folder / "cli.ome.tiff", "--model", "he-ck7", *bench.where
     )
     bench.report("virtstain as a command, start-up included", side**2 / seconds / 1e6, "MP/s")
     bench.report("  peak memory", peak, "GB", most=None if gpu else 3)
-    bench.report("virtstain --help", min(bench.command("--help")[0] for _ in range(3)), "s")
 
 
 def _copy_core(

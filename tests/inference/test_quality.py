@@ -22,7 +22,7 @@ from virtstain.errors import ModelError, OutputError, SlideError
 from virtstain.metrics.familiarity import fit_cloud
 from virtstain.nets.devices import choose_target
 from virtstain.nets.fast import FastGenerator
-from virtstain.nets.layouts import CACHED, MATRIX_UNITS, Layout
+from virtstain.nets.layouts import CACHED, MATRIX_UNITS, Builder, Layout
 from virtstain.nets.pixels import to_input
 
 CPU = virtstain.CalibrateOptions(device="cpu", precision="fp32")
@@ -56,7 +56,7 @@ def test_a_lattice_holds_the_centres_inside_a_box(start, length, size):
 @pytest.mark.parametrize("core", [Box(48, 32, 64, 80), Box(52, 44, 36, 20), Box(44, 44, 12, 12)])
 def test_probes_are_the_plain_embedding(layout, core):
     generator, pixels = random_generator(norm="fixed"), torch.from_numpy(tissue(192, 176))
-    fast = FastGenerator(generator, choose_target("cpu", "fp32"), layout)
+    fast = FastGenerator(Builder(generator, choose_target("cpu", "fp32"), layout))
     _, probes = fast(pixels[core.grow(fast.margin).slices], core)
     expected = generator.encode(to_input(pixels[None]))[0, :, 2::4, 2::4].permute(1, 2, 0)
     torch.testing.assert_close(probes, expected[core.lattice(16).slices], atol=1e-4, rtol=0)

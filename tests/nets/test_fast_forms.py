@@ -12,7 +12,7 @@ from virtstain.nets.alone import AloneGenerator
 from virtstain.nets.fast import FastGenerator
 from virtstain.nets.field import FieldNormaliser
 from virtstain.nets.kernels import Target
-from virtstain.nets.layouts import CACHED, MATRIX_UNITS
+from virtstain.nets.layouts import CACHED, MATRIX_UNITS, Builder
 from virtstain.nets.pixels import to_exact_input, to_input, to_pixels
 from virtstain.nets.stages import Place
 
@@ -34,7 +34,7 @@ def window(core, margin):
 @pytest.mark.parametrize("norm", ["fixed", "none"])
 def test_fast_form_equals_the_plain_one(layout, down, up, norm):
     generator, core = random_generator(norm=norm, down=down, up=up), Box(-8, 12, 52, 36)
-    fast = FastGenerator(generator, CPU, layout)
+    fast = FastGenerator(Builder(generator, CPU, layout))
     pixels, m = window(core, fast.margin), fast.margin
     expected = generator(to_input(pixels[None]))[:, :, m:-m, m:-m]
     torch.testing.assert_close(fast(pixels, core)[0].tanh(), expected, atol=2e-5, rtol=0)
@@ -45,7 +45,7 @@ def test_fast_form_equals_the_plain_one(layout, down, up, norm):
 @ups
 def test_a_field_of_one_tiles_statistics_gives_that_tiles_output(layout, down, up):
     generator, core = random_generator(down=down, up=up), Box(0, 0, 44, 60)
-    fast = FastGenerator(generator, CPU, layout, fold=False)
+    fast = FastGenerator(Builder(generator, CPU, layout, fold=False))
     pixels, m = window(core, fast.margin), fast.margin
     table = AloneGenerator(generator, CPU, careful=False).statistics(pixels[None])[None]
     channels = [unit.conv.out_channels for _, unit in generator.named_units()]
@@ -84,7 +84,7 @@ def test_margin_holds_the_receptive_field_and_little_more(blocks, down, up):
     generator(x)[..., 120:124].sum().backward()
     seen = x.grad.abs().sum((0, 1, 2)).nonzero()
     radius = max(120 - seen.min(), seen.max() - 123)
-    assert radius <= FastGenerator(generator.float(), CPU, CACHED).margin <= radius + 8
+    assert radius <= FastGenerator(Builder(generator.float(), CPU, CACHED)).margin <= radius + 8
 
 
 def test_every_grey_level_survives_bfloat16():

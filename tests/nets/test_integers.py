@@ -9,11 +9,11 @@ from torch.nn import functional as F
 from tests.helpers import psnr, random_generator, run_infer, save_generator, stain, tissue, worst, write_tiff
 from virtstain import Box
 from virtstain.errors import UsageError
-from virtstain.inference import stainers
+from virtstain.inference import eight_bits
 from virtstain.nets import integers
 from virtstain.nets.fast import FastGenerator
 from virtstain.nets.kernels import Target
-from virtstain.nets.layouts import CACHED
+from virtstain.nets.layouts import CACHED, Builder, IntegerBuilder
 from virtstain.nets.pixels import to_input, to_pixels
 from virtstain.nets.ranges import measure_ranges
 
@@ -42,11 +42,14 @@ def test_a_convolution_clips_neither_its_input_nor_its_output(seed, stride, relu
 @pytest.mark.parametrize("contrast", [1, 0.1], ids=["usual", "far beyond the ranges"])
 def test_int8_follows_the_plain_form(up, layout, contrast):
     generator, core = random_generator(width=8, norm="fixed", up=up), Box(-16, 16, 64, 48)
-    margin = FastGenerator(generator, CPU, layout).margin
+    margin = FastGenerator(Builder(generator, CPU, layout)).margin
     pixels = torch.from_numpy(tissue(core.width + 2 * margin, core.height + 2 * margin))
     x = to_input(pixels[None])
-    fast = FastGenerator(generator, CPU, layout, ranges=measure_ranges(generator, x * contrast)[0])
-    (head, probes), (_, exact) = fast(pixels, core), FastGenerator(generator, CPU, layout)(pixels, core)
+    fast = FastGenerator(IntegerBuilder(generator, measure_ranges(generator, x * contrast)[0], layout))
+    (head, probes), (_, exact) = (
+        fast(pixels, core),
+        FastGenerator(Builder(generator, CPU, layout))(pixels, core),
+    )
     expected = to_pixels(generator(x)[:, :, margin:-margin, margin:-margin])
     assert psnr(to_pixels(head.tanh()).numpy(), expected.numpy()) > 42
     assert (probes - exact).norm() < 0.02 * exact.norm()
@@ -96,7 +99,7 @@ def test_models_that_the_trial_does_not_cover(inked, tmp_path, architecture, car
 
 
 def test_a_cpu_without_vnni_keeps_floating_point(inked, tmp_path, monkeypatch):
-    monkeypatch.setattr(stainers, "cpu_has_int8", lambda: False)
+    monkeypatch.setattr(eight_bits, "cpu_has_int8", lambda: False)
     assert run_infer(inked, tmp_path / "a.tif", "he-ck7-fast", precision=None).precision != "int8"
     with pytest.raises(UsageError, match="VNNI"):
         run_infer(inked, tmp_path / "b.tif", "he-ck7-fast", precision="int8")

@@ -24,7 +24,7 @@ from virtstain.inference.arrays import ArrayStainer
 from virtstain.nets.architecture import Architecture
 from virtstain.nets.devices import choose_target
 from virtstain.nets.fast import FastGenerator
-from virtstain.nets.layouts import CACHED, MATRIX_UNITS
+from virtstain.nets.layouts import CACHED, MATRIX_UNITS, Builder
 from virtstain.nets.pixels import to_input
 from virtstain.nets.student import Student
 
@@ -54,7 +54,7 @@ def test_a_students_fast_form_equals_its_plain_one(layout, width):
     student = Student(Architecture(family="student", norm="none", width=width, blocks=2)).requires_grad_(
         False
     )
-    fast = FastGenerator(student, choose_target("cpu", "fp32"), layout)
+    fast = FastGenerator(Builder(student, choose_target("cpu", "fp32"), layout))
     core, pixels = Box(40, 32, 52, 44), torch.from_numpy(tissue(160, 120))
     expected = student(to_input(pixels[None]))[..., *core.slices]
     assert torch.allclose(fast(pixels[core.grow(fast.margin).slices], core)[0].tanh(), expected, atol=1e-5)

@@ -61,7 +61,7 @@ def infer(
     precision: Annotated[
         str | None,
         Option(
-            metavar="fp32|fp16|bf16|int8",
+            metavar="fp32|fp16|bf16|int8|fp8",
             parser=str.lower,
             help="By default the fastest that the device has.",
         ),

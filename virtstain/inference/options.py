@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from virtstain.slides.provenance import Quality
 
 MAX_TILE_SIZE = 16384
-INT8 = "int8"
-"""A precision that only staining has."""
 
 
 class Statistics(StrEnum):

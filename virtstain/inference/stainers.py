@@ -11,8 +11,9 @@ from torch import Tensor
 
 from virtstain.errors import DeviceError, SlideError, UsageError
 from virtstain.geometry import Box
+from virtstain.inference.eight_bits import FP8, INT8, in_8_bits
 from virtstain.inference.local import CellStatistics, Tiles
-from virtstain.inference.options import INT8, InferOptions, Statistics
+from virtstain.inference.options import InferOptions, Statistics
 from virtstain.inference.transfer import Arriving, Transfer
 from virtstain.inference.windows import Planner, paper_spans
 from virtstain.modelstore.model import Model
@@ -22,10 +23,8 @@ from virtstain.nets.devices import choose_target, is_out_of_memory, precision_of
 from virtstain.nets.fast import FastGenerator
 from virtstain.nets.field import FieldNormaliser
 from virtstain.nets.generator import Generator
-from virtstain.nets.integers import cpu_has_int8
 from virtstain.nets.kernels import Target
-from virtstain.nets.layouts import layout_for
-from virtstain.nets.trial import LEAST_DECIBELS, try_int8
+from virtstain.nets.layouts import Builder, layout_for
 from virtstain.slides.mask import CELL
 from virtstain.slides.slide import Slide
 from virtstain.slides.view import View
@@ -85,8 +84,8 @@ class Stainer(ABC):
 
 
 def make_stainer(model: Model, options: InferOptions) -> Stainer:
-    card, wants_int8 = model.card, options.precision == INT8
-    target = choose_target(options.device, None if wants_int8 else options.precision)
+    card, is_narrow = model.card, options.precision in (INT8, FP8)
+    target = choose_target(options.device, None if is_narrow else options.precision)
     statistics = Statistics(options.statistics or card.statistics)
     if statistics == Statistics.MODEL and card.architecture.norm == "instance":
         raise UsageError(f"The model {card.name} stores no statistics. Use --statistics local.")
@@ -94,8 +93,10 @@ def make_stainer(model: Model, options: InferOptions) -> Stainer:
         raise UsageError(
             f"The model {card.name} has no norms to take statistics for. Leave --statistics out."
         )
-    if wants_int8 and statistics != Statistics.MODEL:
-        raise UsageError(f"--precision {INT8} needs stored statistics, not {statistics}. Leave it out.")
+    if is_narrow and statistics != Statistics.MODEL:
+        raise UsageError(
+            f"--precision {options.precision} needs stored statistics, not {statistics}. Leave it out."
+        )
     kinds = {Statistics.MODEL: FoldedStainer, Statistics.LOCAL: LocalStainer, Statistics.TILE: TileStainer}
     return kinds[statistics](model, target, options)
 
@@ -108,10 +109,10 @@ class FoldedStainer(Stainer):
     def __init__(self, model: Model, target: Target, options: InferOptions) -> None:
         super().__init__(model, target)
         fold = self.statistics == Statistics.MODEL
-        if fold and (net := _in_int8(model, target, options.precision)):
-            self._net, self.precision = net, INT8
+        if fold and (net := in_8_bits(model, target, options.precision)):
+            self._net, self.precision = net, options.precision or INT8
         else:
-            self._net = FastGenerator(model.generator, target, layout_for(target.device), fold)
+            self._net = FastGenerator(Builder(model.generator, target, layout_for(target.device), fold))
         margin = self._net.margin
         overlap = 2 * margin if options.overlap is None else options.overlap
         if overlap < 2 * margin:
@@ -251,25 +252,6 @@ class TileStainer(Stainer):
             raise
         kept = head[(..., *window.core.within(window.seen))]
         yield window.core, self.transfer.fetch([(kept, head.new_empty(0))], window.core)
-
-
-def _in_int8(model: Model, target: Target, precision: str | None) -> FastGenerator | None:
-    """By default wherever it keeps its accuracy. If it was asked for and cannot, that is an error."""
-    card = model.card
-    if precision not in (None, INT8):
-        return None
-    if target.device.type != "cpu" or not cpu_has_int8():
-        lack = "a CPU with AVX-512 VNNI"
-    elif card.architecture.down == "blur" or card.source_stain != "H&E":
-        lack = "a model from H&E without anti-aliased downsampling"
-    else:
-        net, decibels = try_int8(model.generator)
-        if decibels >= LEAST_DECIBELS:
-            return net
-        lack = f"a model that stays {LEAST_DECIBELS} dB from fp32 in it; {card.name} reaches {decibels:.0f}"
-    if precision:
-        raise UsageError(f"--precision {INT8} needs {lack}. Leave it out.")
-    return None
 
 
 def _box(columns: range, rows: range) -> Box:

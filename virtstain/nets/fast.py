@@ -7,11 +7,8 @@ from torch import Tensor
 
 from virtstain.geometry import Box, ceil_div
 from virtstain.nets.architecture import STRIDE
-from virtstain.nets.kernels import Target
-from virtstain.nets.layouts import Builder, IntegerBuilder, Layout
-from virtstain.nets.ranges import Ranges
+from virtstain.nets.layouts import Builder
 from virtstain.nets.stages import Chain, Normaliser, Place
-from virtstain.nets.student import Network
 
 PROBE_SPACING = 16
 Band = tuple[Tensor, Tensor]
@@ -20,33 +17,13 @@ Band = tuple[Tensor, Tensor]
 
 
 class FastGenerator:
-    """Computes a core of the image from the pixels around it, with no padding anywhere.
+    """Computes a core of the image from the pixels around it, with no padding anywhere."""
 
-    With `fold`, stored statistics go into the weights. Without, a `Normaliser` supplies them for each window.
-    With `ranges`, it multiplies 8-bit integers.
-    """
-
-    def __init__(
-        self,
-        generator: Network,
-        target: Target,
-        layout: Layout,
-        fold: bool = True,
-        ranges: Ranges | None = None,
-    ) -> None:
-        self._band_pixels = layout.band_pixels and layout.band_pixels * 2 // (
-            2 if ranges else target.dtype.itemsize
-        )
-        if self._band_pixels and generator.architecture.family == "student":
-            self._band_pixels *= 3  # it has no full-size layers, so more of its rows fit the cache
-        builder = (
-            IntegerBuilder(generator, target, layout, ranges)
-            if ranges
-            else Builder(generator, target, layout, fold)
-        )
+    def __init__(self, builder: Builder) -> None:
+        self._band_pixels = builder.band_pixels
         self._encoder, self._decoder = builder.build()
         self._chain, self._input = Chain((self._encoder, self._decoder)), builder.input
-        self._scale, self._shift = (part.to(target.device) for part in builder.embedding())
+        self._scale, self._shift = (part.to(builder.target.device) for part in builder.embedding())
         seen = self._chain.needs(Box(0, 0, STRIDE, STRIDE))
         self.margin = ceil_div(max(-seen.x, seen.right - STRIDE), STRIDE) * STRIDE
         """The context, in pixels on each side, that a core needs."""

@@ -43,11 +43,17 @@ def layout_for(device: torch.device) -> Layout:
 
 
 class Builder:
-    """In floating point. With `fold`, stored statistics go into the weights."""
+    """In floating point. With `fold`, stored statistics go into the weights.
 
-    def __init__(self, generator: Network, target: Target, layout: Layout, fold: bool) -> None:
+    Without, a `Normaliser` supplies them for each window.
+    """
+
+    def __init__(self, generator: Network, target: Target, layout: Layout, fold: bool = True) -> None:
         self.architecture, self.generator = generator.architecture, generator
         self.target, self.layout, self.fold = target, layout, fold
+        self.band_pixels = layout.band_pixels and layout.band_pixels * 2 // target.dtype.itemsize
+        if self.band_pixels and self.architecture.family == "student":
+            self.band_pixels *= 3  # it has no full-size layers, so more of its rows fit the cache
         self.convolver: Convolver = target.convolution
         self.units = enumerate(unit for unit in generator.modules() if isinstance(unit, Unit))
         # A block's last bias is a constant on the residual stream. It is never added there: its effect goes
@@ -58,8 +64,7 @@ class Builder:
         """Up to the embedding, and from it."""
         is_student = self.architecture.family == "student"
         stages = self.student_stem() if is_student else self.encoder()
-        stages += [self.block() for _ in range(self.architecture.blocks)]
-        return Chain(stages), Chain(self.student_head() if is_student else self.decoder())
+        return Chain(stages + self.trunk()), Chain(self.student_head() if is_student else self.decoder())
 
     def input(self, pixels: Tensor) -> Tensor:
         """uint8 (1, H, W, 3) as the first stage takes them."""
@@ -91,6 +96,9 @@ class Builder:
             if blur:
                 stages.append(kernels.blur_down(len(down.bias), self.target))
         return stages
+
+    def trunk(self) -> list[Stage]:
+        return [self.block() for _ in range(self.architecture.blocks)]
 
     def block(self) -> Residual:
         first, first_norm = self.next_unit(relu=True)
@@ -158,8 +166,9 @@ class Builder:
 class IntegerBuilder(Builder):
     """In the steps of `integers`. The residual stream stays float32, so its rounding does not add up."""
 
-    def __init__(self, generator: Network, target: Target, layout: Layout, ranges: Ranges) -> None:
-        super().__init__(generator, target, layout, fold=True)
+    def __init__(self, generator: Network, ranges: Ranges, layout: Layout = CACHED) -> None:
+        # Bytes and float32 together take about as much of the cache as a format of 16 bits.
+        super().__init__(generator, Target(torch.device("cpu"), torch.int16), layout)
         self.ranges = ranges
         self.owed = -ranges.stream_zero
 

@@ -1,4 +1,4 @@
-"""Trying a model in int8, on generated tissue. The outcome follows from the model alone, never a slide."""
+"""Trying a model in 8 bits, on generated tissue. The outcome follows from the model alone, never a slide."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,11 @@ from torch.nn import functional as F
 
 from virtstain.geometry import Box
 from virtstain.nets.colours import jitter_stains, paint
+from virtstain.nets.devices import running_on
 from virtstain.nets.fast import FastGenerator
+from virtstain.nets.fp8 import Fp8Builder
 from virtstain.nets.kernels import Target
-from virtstain.nets.layouts import CACHED
+from virtstain.nets.layouts import IntegerBuilder
 from virtstain.nets.pixels import head_to_pixels, to_input, to_pixels
 from virtstain.nets.ranges import measure_ranges
 from virtstain.nets.student import Network
@@ -20,15 +22,18 @@ _BORDER = 32
 """Where the plain form's padding shows."""
 
 
-@torch.inference_mode()
-def try_int8(generator: Network) -> tuple[FastGenerator, float]:
-    """The generator in int8, and its PSNR from fp32."""
-    pixels = _tissue()
-    ranges, exact = measure_ranges(generator, to_input(pixels))
-    fast = FastGenerator(generator, Target(torch.device("cpu"), torch.float32), CACHED, ranges=ranges)
-    core = Box.of_shape(pixels.shape[1:]).grow(-_BORDER)
-    around = F.pad(pixels[0].permute(2, 0, 1), (fast.margin - _BORDER,) * 4, "replicate").permute(1, 2, 0)
-    error = head_to_pixels(fast(around.contiguous(), core)[0]).float() - to_pixels(exact[(..., *core.slices)])
+def try_8_bits(generator: Network, target: Target) -> tuple[FastGenerator, float]:
+    """The generator in int8 for a CPU or in FP8 for a GPU, and its PSNR from fp32."""
+    pixels, on_cpu = _tissue(), target.device.type == "cpu"
+    with running_on(target):
+        ranges, exact = measure_ranges(generator, to_input(pixels))
+        fast = FastGenerator(
+            IntegerBuilder(generator, ranges) if on_cpu else Fp8Builder(generator, target, ranges)
+        )
+        core = Box.of_shape(pixels.shape[1:]).grow(-_BORDER)
+        around = F.pad(pixels[0].permute(2, 0, 1), (fast.margin - _BORDER,) * 4, "replicate").permute(1, 2, 0)
+        found = head_to_pixels(fast(around.contiguous().to(target.device), core)[0]).cpu()
+    error = found.float() - to_pixels(exact[(..., *core.slices)])
     return fast, float(10 * torch.log10(255**2 / error.square().mean()))
 
 
