@@ -15,7 +15,8 @@ def run(bench: Bench) -> None:
         getattr(virtstain, name)  # so that no function is timed with its imports
     for side in (1024,) if bench.quick else (2048, 10240):
         study = virtstain.write_study(bench.folder / str(side), Specimen(side, side), 2)
-        _on_slides(bench, study.pairs, study.he, f"2 x {side**2 / 1e6:,.0f} MP")
+        _train(bench, study.pairs, size := f"2 x {side**2 / 1e6:,.0f} MP")
+    _on_slides(bench, study.he, size)
     _on_tiles(bench, study.tiles)
     if (data := bench.real_data()) is not None:
         _import(bench, data.parent / "models/instance_net_G_A.pth")
@@ -25,9 +26,13 @@ def _flags(options: dict[str, object]) -> list[object]:
     return [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
 
 
-def _on_slides(bench: Bench, pairs: Path, slides: Path, size: str) -> None:
-    where, scale = {"device": str(bench.target.device)}, 1 if bench.quick else 100 if bench.on_gpu else 10
-    train = where | {"steps": scale, "crop_size": 128, "width": 8 if bench.quick else 64}
+def _settings(bench: Bench) -> tuple[dict[str, object], int]:
+    return {"device": str(bench.target.device)}, 1 if bench.quick else 100 if bench.on_gpu else 10
+
+
+def _train(bench: Bench, pairs: Path, size: str) -> None:
+    where, scale = _settings(bench)
+    train = where | {"steps": scale, "crop_size": 128, "width": 64 if bench.on_gpu else 32}
     both_ways(
         bench,
         f"train, {scale} steps, {size}",
@@ -35,6 +40,10 @@ def _on_slides(bench: Bench, pairs: Path, slides: Path, size: str) -> None:
         lambda out: virtstain.train(out=out, pairs=pairs, options=virtstain.TrainOptions(**train)),
         *("train", "--pairs", pairs, "--out", OUT, *_flags(train)),
     )
+
+
+def _on_slides(bench: Bench, slides: Path, size: str) -> None:
+    where, scale = _settings(bench)
     given = "--model", "he-ck7", "--slides", slides, "--out", OUT
     distill = where | {"steps": 20 * scale, "least_dice": 0}
     both_ways(

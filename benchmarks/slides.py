@@ -72,11 +72,12 @@ def timed_infer(
         pixels = int(find_tissue(source, view).reach(view.bounds).sum()) * CELL**2
         coarse = source.overview(view.downsample * CELL / 2)
         stored = {view.level: pixels * view.factor**2, coarse.level: coarse.bounds.area * coarse.factor**2}
-        # One stream cannot be decoded on several cores.
+        # One stream cannot be coded on several cores.
         rate = limits.decoding(bench, codec, view.mpp / view.factor) * (worker_count() if is_plain else 1)
     network = pixels * limits.flops_a_pixel(model) / limits.peak_flops(bench, result.precision)
     encoding = limits.coding(bench, OUTPUTS[output], limits.tissue())
-    codecs = float(sum(stored.values())) * rate + pixels * encoding * (1 if output[0] == "png" else 4 / 3)
+    encoding *= worker_count() if output[0] == "png" else 4 / 3
+    codecs = float(sum(stored.values())) * rate + pixels * encoding
     disk = limits.writing(bench.folder, sum(file.stat().st_size for file in files_under([out])))
     shutil.rmtree(out) if out.is_dir() else out.unlink()
     return result.seconds, max(disk, *((network, codecs) if bench.on_gpu else [network + codecs]))

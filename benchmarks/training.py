@@ -8,6 +8,7 @@ import numpy as np
 import virtstain
 from benchmarks.harness import Bench
 from benchmarks.inputs import scan
+from benchmarks.limits import flops, peak_flops
 from benchmarks.plain_step import PlainStep
 from benchmarks.staining import file_to_file
 from virtstain import Box, InferOptions, Specimen, TrainOptions
@@ -68,9 +69,11 @@ def _steps(bench: Bench) -> None:
     plain = bench.seconds(lambda: [plain_step(batch) for _ in range(steps)], 3) / steps
     with tuned_for(ranks.target):
         ours = bench.seconds(lambda: [gan.step(next(numbers), batch) for _ in range(steps)], 3) / steps
+    limit = flops(lambda: plain_step(batch)) / peak_flops(bench)
     print(f"Width {recipe.width}, {recipe.batch_size} crops of {recipe.crop_size} px")
     bench.report("A plain fp32 step", 1000 * plain, "ms")
     bench.report("virtstain's step", 1000 * ours, "ms")
+    bench.against("  against its arithmetic", ours, limit)
     bench.report(
         "  against the plain one", plain / ours, "x", 3 if bench.on_gpu else 1.5 if cpu_has_bf16() else None
     )

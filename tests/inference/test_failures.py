@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ from tests.helpers import (
     write_tiff,
 )
 from virtstain.errors import DeviceError, OutputError, SlideError
+from virtstain.slides.provenance import Provenance
 
 BLOCK_PIXELS = 2048 * 203
 
@@ -164,6 +166,20 @@ def test_a_finished_output_is_left_alone(tiny, small_slide, tmp_path):
     assert (tmp_path / "a.tif").stat().st_mtime_ns == before.st_mtime_ns
     with pytest.raises(OutputError, match="input"):
         run_infer(small_slide, small_slide, tiny["fixed"], overwrite=True)
+
+
+def test_an_earlier_releases_output_is_up_to_date_until_its_slide_changes(tiny, tmp_path, monkeypatch):
+    slide, out = write_tiff(tmp_path / "a.tif", tissue(90, 70)), tmp_path / "b.tif"
+    with monkeypatch.context() as earlier:
+        earlier.setattr("virtstain.inference.run.__version__", "0.1.0")
+        earlier.setattr("virtstain.inference.run.Provenance", partial(Provenance, software="virtstain 0.1.0"))
+        run_infer(slide, out, tiny["fixed"], precision="fp16")
+    assert run_infer(slide, out, tiny["fixed"], precision=None).status == "up-to-date"
+    with pytest.raises(OutputError, match="--overwrite"):
+        run_infer(slide, out, tiny["fixed"], precision="fp32")
+    slide.touch()
+    with pytest.raises(OutputError, match="--overwrite"):
+        run_infer(slide, out, tiny["fixed"], precision=None)
 
 
 def test_overflow_is_an_error_and_not_a_picture(small_slide, tmp_path):

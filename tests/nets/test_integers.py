@@ -1,12 +1,23 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from tests.helpers import psnr, random_generator, run_infer, save_generator, stain, tissue, worst, write_tiff
+from tests.helpers import (
+    load,
+    psnr,
+    random_generator,
+    run_infer,
+    save_generator,
+    stain,
+    tissue,
+    worst,
+    write_tiff,
+)
 from virtstain import Box
 from virtstain.errors import UsageError
 from virtstain.inference import eight_bits
@@ -79,7 +90,7 @@ def test_a_model_that_loses_too_much_keeps_floating_point(inked, tmp_path):
     generator.head.weight *= 30  # it magnifies every rounding error
     model = save_generator(tmp_path / "touchy", generator)
     assert run_infer(inked, tmp_path / "a.tif", model, precision=None).precision != "int8"
-    with pytest.raises(UsageError, match=r"49 dB .* touchy reaches [1-4]\d"):
+    with pytest.raises(UsageError, match=r"50 dB .* touchy reaches [1-4]\d"):
         run_infer(inked, tmp_path / "b.tif", model, precision="int8")
 
 
@@ -103,3 +114,27 @@ def test_a_cpu_without_vnni_keeps_floating_point(inked, tmp_path, monkeypatch):
     assert run_infer(inked, tmp_path / "a.tif", "he-ck7-fast", precision=None).precision != "int8"
     with pytest.raises(UsageError, match="VNNI"):
         run_infer(inked, tmp_path / "b.tif", "he-ck7-fast", precision="int8")
+
+
+def test_a_block_to_a_core_resumes_and_does_not_depend_on_the_cores(tmp_path):
+    slide, cores = (
+        write_tiff(tmp_path / "a.tif", np.tile(tissue(700, 90), (1, 9, 1)), 1.05),
+        torch.get_num_threads(),
+    )
+
+    def interrupt(state):
+        if state.done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_infer(slide, tmp_path / "b.tif", "he-ck7-fast", interrupt, precision="int8")
+    assert torch.get_num_threads() == cores
+    resumed = run_infer(slide, tmp_path / "b.tif", "he-ck7-fast", precision="int8")
+    assert resumed.resumed_pixels == 2048 * 90
+    try:
+        for threads in (1, 5):
+            torch.set_num_threads(threads)
+            again = stain(slide, tmp_path / f"{threads}.tif", "he-ck7-fast", precision="int8")
+            assert worst(again, load(resumed.output)) == 0
+    finally:
+        torch.set_num_threads(cores)

@@ -100,11 +100,16 @@ class Run:
         )
 
     def is_up_to_date(self, in_cohort: bool = False) -> bool:
-        """A cohort accepts an output made from a copy of the slide, or on another kind of device. Its
-        --overwrite replaces only what differs, so that it can be resumed."""
+        """Any release may have made the output, in any precision unless one is given.
+
+        A cohort also accepts one made from a copy of the slide. Its --overwrite replaces only what differs,
+        so that it can be resumed.
+        """
         found = record_of(self.output.path) if in_cohort else self.output.record()
-        if found is None or not (
-            found.job == self.canvas.provenance.job or (in_cohort and self._is_like(found))
+        if found is None or not self._is_like(found):
+            return False
+        if not in_cohort and found.job != self._job(
+            found.software.rpartition(" ")[2], found.source, found.settings
         ):
             return False
         warnings = self.result.warnings
@@ -175,6 +180,9 @@ class Run:
         except SlideError:
             return USUAL_GLASS  # staining goes as far as it can, and then names the place
 
+    def _job(self, version: str, source: Origin | None, settings: object) -> str:
+        return digest(version, source, self.slide.change_stamp, self.area, self.stainer.model.card, settings)
+
     def _is_like(self, found: Provenance) -> bool:
         ours, free = (
             self.canvas.provenance,
@@ -215,7 +223,7 @@ class Run:
             kind="virtual-stain",
             name=f"SYNTHETIC {card.target_stain} by {card.name}. {card.caveat}. Not for diagnosis.",
             mpp=self.view.mpp,
-            job=digest(__version__, source, slide.change_stamp, self.area, card, settings),
+            job=self._job(__version__, source, settings),
             source=source,
             model=ModelUsed(
                 name=card.name,

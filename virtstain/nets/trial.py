@@ -15,8 +15,8 @@ from virtstain.nets.pixels import head_to_pixels, to_input, to_pixels
 from virtstain.nets.ranges import measure_ranges
 from virtstain.nets.student import Network
 
-LEAST_DECIBELS = 49
-"""Real tissue has scored up to 4 dB below the trial, and must stay 45 dB from fp32."""
+LEAST_DECIBELS = 50
+"""Real tissue has scored up to 5 dB below the trial, and must stay 45 dB from fp32."""
 _PATCH, _PATCHES = 48, 4
 _BORDER = 32
 """Where the plain form's padding shows."""
