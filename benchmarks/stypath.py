@@ -1,4 +1,7 @@
-"""`stypath-augment` from files to files, beside two scripts that style one image at a time in memory."""
+"""`stypath-augment` from files to files, beside two scripts that style one image at a time in memory.
+
+The authors' script takes their 100 evaluations. The tuned one stops when its loss equals virtstain's.
+"""
 
 import os
 import random
@@ -19,6 +22,7 @@ from benchmarks.limits import peak_flops
 from benchmarks.stypath_reference import (
     PlainLoss,
     colour_gap,
+    descend,
     structure_kept,
     transfer_alone,
     write_random_vgg,
@@ -28,12 +32,16 @@ from virtstain.nets.devices import precision_of
 from virtstain.slides.readers.base import Pixels
 from virtstain.stypath.arrays import from_unit, to_unit
 from virtstain.stypath.images import read_image
+from virtstain.stypath.options import ITERATIONS, PAPER_ITERATIONS
 from virtstain.stypath.stylist import style_target
 from virtstain.tables import read_table
 
 FLOP_PER_PIXEL = 531e3
 """Of one evaluation: the convolutions and the Gram matrices, forward and backward."""
 _TILE = 256
+_MOST_EVALUATIONS = 150
+"""A script that is still behind then counts as having arrived, so no one pair can flatter virtstain much."""
+_SAMPLED_EVALUATIONS = 10
 
 Triple = tuple[Pixels, Pixels, Pixels]
 """Content, style and result."""
@@ -56,7 +64,7 @@ def run(bench: Bench) -> None:
     if bench.quick:
         _compare(bench, backbone, (48, 64), 2, 1, None)
     else:
-        _compare(bench, backbone, (256, 256), *((256, 8, 8) if bench.on_gpu else (max(3 * cores, 6), 4, 2)))
+        _compare(bench, backbone, (256, 256), *((256, 8, 8) if bench.on_gpu else (max(3 * cores, 6), 5, 2)))
         _compare(bench, backbone, (512, 682), *((48, 4, 3) if bench.on_gpu else (cores, 1, 2)))
     _memory(bench, backbone)
 
@@ -71,8 +79,8 @@ def _compare(
     """Ours makes `count` images, and each script the first `compared` of them."""
     name, device = f"{shape[0]} x {shape[1]}", bench.target.device
     ours, triples = _virtstain(bench, backbone, shape, count)
-    limit = 100 * FLOP_PER_PIXEL * shape[0] * shape[1] / peak_flops(bench)
-    bench.report(f"virtstain, {name}, {count} images", ours, "s each")
+    limit = ITERATIONS * FLOP_PER_PIXEL * shape[0] * shape[1] / peak_flops(bench)
+    bench.report(f"virtstain, {name}, {count} images, {ITERATIONS} evaluations", ours, "s each")
     bench.report("  the limit of its products at the peak rate", limit, "s each")
     gaps = [colour_gap(made, style) / colour_gap(content, style) for content, style, made in triples]
     bench.report("  colour gap to the style that is left, mean", 100 * np.mean(gaps), "%", most=100)
@@ -82,23 +90,31 @@ def _compare(
     plain = PlainLoss(virtstain.load_backbone(backbone)).to(device)
     pairs = [[to_unit(image).to(device) for image in triple[:2]] for triple in triples[:compared]]
 
-    def losses(results: list[Pixels]) -> np.ndarray:
-        both = zip(pairs, results, strict=False)
-        return np.array([plain.of(*pair)(to_unit(result).to(device)).item() for pair, result in both])
+    def judge(number: int, image: Tensor) -> float:
+        """The fp32 loss of an image as it would be saved."""
+        return exact[number](to_unit(from_unit(image.cpu())).to(device)).item()
 
-    seconds, results = _script(bench, plain.of, pairs)
-    reached, half = losses(results), bench.target.dtype != torch.float32
-    bench.report("One at a time, as the authors do", seconds, "s each")
+    exact = [plain.of(*pair) for pair in pairs]
+    goals = [judge(number, to_unit(made)) for number, (*_, made) in enumerate(triples[:compared])]
+    is_whole = bench.on_gpu or max(shape) <= _TILE  # a large image would take a CPU minutes
+    seconds, results = _authors(bench, plain, pairs, PAPER_ITERATIONS if is_whole else _SAMPLED_EVALUATIONS)
+    sampled = "" if is_whole else f", from {_SAMPLED_EVALUATIONS}"
+    bench.report(f"As the authors do, {PAPER_ITERATIONS} evaluations{sampled}", seconds, "s each")
+    half = bench.target.dtype != torch.float32
     bench.report("  virtstain against it", seconds / ours, "x", target if half else None)
-    worst = max(losses([made for *_, made in triples]) / reached)
-    bench.report("  virtstain's final loss against it, worst image", worst, "x", most=1.05)
-    if bench.on_gpu or max(shape) <= _TILE:
-        seconds, results = _script(bench, _tuned(bench, backbone), pairs)
-        bench.report("A tuned script", seconds, "s each")
-        bench.report("  virtstain against it", seconds / ours, "x", 2)
-        bench.report(
-            "  the script's final loss against the authors', worst", max(losses(results) / reached), "x"
-        )
+    if not is_whole:
+        return
+    ratios = [goal / judge(*result) for goal, result in zip(goals, enumerate(results), strict=True)]
+    bench.report("  virtstain's final loss against it, mean", np.mean(ratios), "x")
+    bench.report("  virtstain's final loss against it, worst image", max(ratios), "x", most=1.05)
+    tuned = _tuned(bench, backbone)
+    transfer_alone(tuned(*pairs[0]), pairs[0][0], 2)
+    races = [_race(bench, tuned, pairs[n], partial(judge, n), goal) for n, goal in enumerate(goals)]
+    times, evaluations = zip(*races, strict=True)
+    print(f"A tuned script has virtstain's loss after {', '.join(map(str, evaluations))} evaluations.")
+    bench.report("The tuned script, until then", np.mean(times), "s each")
+    bench.report("  virtstain against it", np.mean(times) / ours, "x", 2)
+    bench.report("  virtstain against its quickest image", min(times) / ours, "x")
 
 
 def _virtstain(bench: Bench, backbone: str, shape: tuple[int, int], count: int) -> tuple[float, list[Triple]]:
@@ -121,14 +137,30 @@ def _virtstain(bench: Bench, backbone: str, shape: tuple[int, int], count: int) 
     return seconds / count, triples
 
 
-def _script(bench: Bench, loss_of: Callable, pairs: list[list[Tensor]]) -> tuple[float, list[Pixels]]:
+def _authors(
+    bench: Bench, plain: PlainLoss, pairs: list[list[Tensor]], evaluations: int
+) -> tuple[float, list[Tensor]]:
+    """Seconds an image, scaled to the paper's evaluations. Later ones cost more, so that favours them."""
     results = []
 
     def style_all() -> None:
-        results.extend(transfer_alone(loss_of(content, style), content) for content, style in pairs)
+        results.extend(transfer_alone(plain.of(*pair), pair[0], evaluations) for pair in pairs)
 
-    transfer_alone(loss_of(*pairs[0]), pairs[0][0], 2)
-    return bench.seconds(style_all) / len(pairs), [from_unit(result.cpu()) for result in results]
+    transfer_alone(plain.of(*pairs[0]), pairs[0][0], 2)
+    return bench.seconds(style_all) / len(pairs) * PAPER_ITERATIONS / evaluations, results
+
+
+def _race(
+    bench: Bench, loss_of: Callable, pair: list[Tensor], judge: Callable[[Tensor], float], goal: float
+) -> tuple[float, int]:
+    """The seconds and evaluations in which a script reaches `goal`. Its targets and the judging are free."""
+    steps, seconds, taken = descend(loss_of(*pair), pair[0]), 0.0, []
+    while len(taken) < _MOST_EVALUATIONS:
+        seconds += bench.seconds(lambda: taken.append(next(steps)))
+        image, own_loss = taken[-1]
+        if own_loss < 1.05 * goal and judge(image) <= goal:
+            break
+    return seconds, len(taken)
 
 
 def _tuned(bench: Bench, backbone: str) -> Callable:

@@ -1,6 +1,7 @@
 """StyPath stated plainly, for one image, with autograd and `torch.optim.LBFGS`. The tests use it too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 
 from virtstain.slides.readers.base import Pixels
 from virtstain.stypath.backbone import Backbone
+from virtstain.stypath.options import PAPER_ITERATIONS
 
 
 def vgg() -> nn.Sequential:
@@ -58,19 +60,26 @@ class PlainLoss(nn.Module):
         return lambda image: self(image, *targets)
 
 
-def transfer_alone(loss: Callable[[Tensor], Tensor], content: Tensor, evaluations: int = 100) -> Tensor:
+def descend(loss: Callable[[Tensor], Tensor], content: Tensor) -> Iterator[tuple[Tensor, float]]:
+    """The authors' optimiser. After each evaluation: the image, and the loss that it had before."""
     image = content.clone(memory_format=torch.contiguous_format).requires_grad_()
-    optimiser = torch.optim.LBFGS([image], max_iter=evaluations)
+    optimiser = torch.optim.LBFGS([image], max_iter=1)
 
     def closure() -> Tensor:
-        image.data.clamp_(0, 1)
         optimiser.zero_grad()
         value = loss(image)
         value.backward()
-        return value
+        return value.detach()
 
-    optimiser.step(closure)
-    return image.detach().clamp(0, 1)
+    while True:
+        value = optimiser.step(closure)
+        yield image.data.clamp_(0, 1), float(value)
+
+
+def transfer_alone(
+    loss: Callable[[Tensor], Tensor], content: Tensor, evaluations: int = PAPER_ITERATIONS
+) -> Tensor:
+    return next(islice(descend(loss, content), evaluations - 1, None))[0]
 
 
 def colour_gap(a: Pixels, b: Pixels) -> float:

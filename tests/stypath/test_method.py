@@ -14,6 +14,7 @@ from virtstain.nets.kernels import Target
 from virtstain.stypath import lbfgs, stylist
 from virtstain.stypath.arrays import from_unit, to_unit
 from virtstain.stypath.objective import Features, Objective
+from virtstain.stypath.preconditioner import Preconditioner
 
 CPU = torch.device("cpu")
 QUICK = StyleOptions(iterations=6, device="cpu", precision="fp32")
@@ -51,15 +52,15 @@ def test_bf16_stays_close_to_the_plain_statement(backbone):
 
 def test_the_compact_form_is_the_bfgs_update_of_each_images_own_usable_pairs():
     torch.manual_seed(0)
-    size, steps = 30, lbfgs.HISTORY + 7
+    size, steps = 3 * 4 * 5, lbfgs.HISTORY + 7
     curvatures, s = 1 + torch.rand(2, size), torch.randn(steps, 2, size)
     y = s * curvatures
     y[-3, 1] *= -1
-    history, gradient = lbfgs._History(s[0]), torch.randn(2, size)
+    history, gradient = lbfgs._History(s[0].view(2, 3, 4, 5)), torch.randn(2, size)
     for pair in zip(s, y, strict=True):
         history.add(*pair)
-    for n in range(2):
-        inverse = torch.eye(size) * (s[-1, n] @ y[-1, n]) / (y[-1, n] @ y[-1, n])
+    guesses = torch.stack([history.guess(row.repeat(2, 1)) for row in torch.eye(size)], 2)
+    for n, inverse in enumerate(guesses):
         for a, b in zip(s[-lbfgs.HISTORY :, n], y[-lbfgs.HISTORY :, n], strict=True):
             if a @ b > 0:
                 turn = torch.eye(size) - a.outer(b) / (a @ b)
@@ -67,14 +68,33 @@ def test_the_compact_form_is_the_bfgs_update_of_each_images_own_usable_pairs():
         torch.testing.assert_close(history.newton(gradient)[n], inverse @ gradient[n], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("width", [32, 37])
+def test_the_preconditioner_learns_to_undo_a_curvature_that_varies_with_frequency(width):
+    torch.manual_seed(0)
+    radius = torch.hypot(torch.fft.fftfreq(29)[:, None], torch.fft.fftfreq(width))
+    curvatures = torch.stack((1 + 300 * radius**2, 1 / (0.01 + radius**2)))[:, None]
+
+    def step():
+        s = torch.randn(2, 3, 29, width)
+        return s.flatten(1), torch.fft.ifft2(torch.fft.fft2(s) * curvatures).real.flatten(1)
+
+    guess = Preconditioner(torch.ones(2, 3, 29, width))
+    for s, y in (step() for _ in range(3)):
+        guess.learn(s, y, (s * y).sum(1, keepdim=True), torch.ones(2, 1, dtype=torch.bool))
+    torch.testing.assert_close((y * guess(y)).sum(1), (s * y).sum(1), rtol=1e-4, atol=0)
+    s, y = step()
+    assert torch.cosine_similarity(y, s).max() < 0.9
+    assert (guess(y) - s).norm() < 0.15 * s.norm()
+
+
 def test_the_optimiser_finds_a_minimum_that_lies_on_the_bounds():
     torch.manual_seed(0)
-    goal, weight = 2 * torch.rand(3, 50) - 0.5, 10 ** (2 * torch.rand(3, 50))
+    goal, weight = 2 * torch.rand(3, 3, 4, 4) - 0.5, 10 ** (2 * torch.rand(3, 3, 4, 4))
 
     def evaluate(x):
-        return (weight * (x - goal) ** 2).sum(1), 2 * weight * (x - goal)
+        return (weight * (x - goal) ** 2).sum((1, 2, 3)), 2 * weight * (x - goal)
 
-    found, _ = lbfgs.minimise(evaluate, torch.full((3, 50), 0.5), 100)
+    found, _ = lbfgs.minimise(evaluate, torch.full_like(goal, 0.5), 100)
     torch.testing.assert_close(found, goal.clamp(0, 1), atol=0.01, rtol=0)
 
 

@@ -9,6 +9,9 @@ import pytest
 import virtstain
 from tests.stypath.tiles import rows_of
 from virtstain.errors import ModelError, OutputError
+from virtstain.files import write_whole
+from virtstain.nets import imagenet
+from virtstain.stypath import job
 from virtstain.stypath.records import RunRecord, read_record
 from virtstain.stypath.results import Outcome
 
@@ -30,6 +33,43 @@ def test_a_version_1_dataset_is_read_and_recognised_and_its_columns_remain(tmp_p
     assert virtstain.stypath_augment(V1 / "augmented", out, options).originals == {"dark": 1, "pale": 1}
     for name in "manifest.csv", "labels.csv":
         assert rows_of(V1 / "augmented" / name)[0].keys() <= rows_of(out / name)[0].keys()
+
+
+@pytest.fixture
+def repeat(tmp_path, vgg_file, monkeypatch):
+    """The call that made the stored dataset, by plain L-BFGS in 3 iterations."""
+    for name in "pale/0.png", "dark/1.png":
+        write_whole(tmp_path / "data" / name, (V1 / "augmented" / name).read_bytes())
+    (tmp_path / "data/labels.csv").write_text("path,label,patient\npale/0.png,pale,P0\ndark/1.png,dark,P0\n")
+    sha256 = read_record(RunRecord, V1 / "augmented/stypath.json", OutputError).backbone.sha256
+    monkeypatch.setattr(
+        imagenet, "weights_hash", lambda _: sha256
+    )  # random weights differ between processors
+
+    def call(**changes):
+        options = virtstain.AugmentOptions(backbone=vgg_file, device="cpu", precision="bf16", **changes)
+        return virtstain.stypath_augment(tmp_path / "data", tmp_path / "out", options)
+
+    return call
+
+
+def test_a_dataset_that_plain_lbfgs_finished_is_up_to_date_for_the_same_request(
+    tmp_path, repeat, monkeypatch
+):
+    shutil.copytree(V1 / "augmented", tmp_path / "out")
+    assert repeat(iterations=3).status == "up-to-date"
+    with pytest.raises(OutputError, match=r"made with iterations 3\."):
+        repeat()
+    monkeypatch.setattr(job, "PAPER_ITERATIONS", 3)
+    assert repeat().status == "up-to-date"
+
+
+def test_work_that_plain_lbfgs_began_is_not_mixed_with_new_images(tmp_path, repeat):
+    begun = shutil.copytree(V1 / "augmented", tmp_path / "out.virtstain-partial/output")
+    (begun / "dark/1.stypath-00001.png").unlink()
+    with pytest.raises(OutputError, match="unfinished work, made with an earlier optimiser"):
+        repeat(iterations=3)
+    assert repeat(iterations=3, overwrite=True).made_now == 2
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,15 @@ from virtstain.errors import OutputError
 from virtstain.files import WORK_SUFFIX, StrPath, Workspace, digest, files_under, protect, writing
 from virtstain.nets.devices import precision_of
 from virtstain.stypath.backbone import HUB, Backbone, Notify, load_backbone
-from virtstain.stypath.options import DatasetOptions
+from virtstain.stypath.options import ITERATIONS, PAPER_ITERATIONS, DatasetOptions
 from virtstain.stypath.records import RUN_FILE, RunRecord, Setting, Weights, read_record, write_record
 from virtstain.stypath.samples import Dataset
 from virtstain.stypath.stylist import Stylist
 
 REPORT = "report.html"
 """Added to a folder after it is published."""
+_OPTIMISER = "preconditioned L-BFGS"
+"""A record that names none was made by plain L-BFGS."""
 
 
 @contextmanager
@@ -52,11 +54,20 @@ class Job:
         settings: dict[str, Setting] = {
             "alpha": options.alpha,
             "iterations": options.iterations,
+            "optimiser": _OPTIMISER,
             "style_size": options.style_size,
             "precision": precision_of(self.stylist.target),
             "seed": options.seed,
             **own,
         }
+        if self._finished and not options.overwrite and "optimiser" not in self._finished.settings:
+            # Nothing is added to a finished folder, so plain L-BFGS's answers the same request.
+            del settings["optimiser"]
+            if (options.iterations, self._finished.settings.get("iterations")) == (
+                ITERATIONS,
+                PAPER_ITERATIONS,
+            ):
+                settings["iterations"] = PAPER_ITERATIONS
         images = [(s.name, s.label, s.group, s.split, s.extras, s.digest) for s in dataset.samples]
         self.record = RunRecord(
             kind=kind,
@@ -118,6 +129,7 @@ class Job:
             if self.record.settings.get(key) != value
         ]
         changes += [f"the backbone {earlier.backbone.name}"] * (earlier.backbone != self.record.backbone)
+        changes += ["an earlier optimiser"] * ("optimiser" in self.record.settings.keys() - earlier.settings)
         made = f"with {', '.join(changes)}" if changes else "from other images or labels"
         made = made if earlier.kind == self.record.kind else f"by stypath-{earlier.kind}"
         raise OutputError(f"{what}, made {made}. Choose another --out, or pass --overwrite to replace it.")

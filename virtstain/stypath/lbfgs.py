@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from virtstain.stypath.preconditioner import Preconditioner
+
 HISTORY = 20
-_FIRST_STEP = 1 / 255
-"""Root mean square. A first step far below a grey level would be lost to rounding in bf16."""
 _TOLERATED_RISE = 1.05
 _LEAST_CURVATURE = 1e-10
 
@@ -19,7 +19,7 @@ Evaluate = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def minimise(evaluate: Evaluate, start: Tensor, evaluations: int) -> tuple[Tensor, Tensor]:
-    """The best images met in so many evaluations, and their losses.
+    """The best (N, 3, H, W) met in so many evaluations, and their losses.
 
     There is no line search. A step that raises an image's loss is taken back, and still teaches curvature.
     """
@@ -31,7 +31,7 @@ def minimise(evaluate: Evaluate, start: Tensor, evaluations: int) -> tuple[Tenso
 
     best = x = start.contiguous().view(len(start), -1)
     least, gradient = at(x)
-    history, stride = _History(gradient), torch.ones_like(least)
+    history, stride = _History(gradient.view(shape)), torch.ones_like(least)
     for _ in range(evaluations - 1):
         # A pixel that is pressed against black or white stays out of the step.
         free = ((x - gradient.sign()).clamp_(0, 1) - x).ne_(0)
@@ -46,44 +46,40 @@ def minimise(evaluate: Evaluate, start: Tensor, evaluations: int) -> tuple[Tenso
 
 
 class _History:
-    """The inverse Hessian in the compact form of Byrd, Nocedal and Schnabel (1994), Eq. 3.1.
+    """The inverse Hessian in the compact form of Byrd, Nocedal and Schnabel (1994), around a `guess`.
 
     It equals the two-loop recursion, but is a few matrix products in place of 4 x `HISTORY` small passes.
     """
 
     def __init__(self, gradient: Tensor) -> None:
-        count, size = gradient.shape
-        self._pairs = gradient.new_zeros(count, HISTORY, 2, size)
-        """Steps s and changes of gradient y, in a ring."""
-        self._sy = torch.eye(HISTORY, device=gradient.device).repeat(count, 1, 1)
-        self._yy = torch.zeros_like(self._sy)
-        """Their products, oldest first. A pair that is missing is zero, with 1 on the diagonal of `_sy`."""
-        self._scale = _FIRST_STEP / gradient.square().mean(1, keepdim=True).sqrt().clamp_min(1e-20)
+        self.guess = Preconditioner(gradient)
+        self._s, self._y = gradient.new_zeros(2, len(gradient), HISTORY, gradient[0].numel())
+        """Steps and changes of gradient, in a ring."""
+        self._sy = torch.eye(HISTORY, device=gradient.device).repeat(len(gradient), 1, 1)
+        """Their products, oldest first. A pair that is missing is zero, with 1 on this diagonal."""
         self._added = 0
 
     def add(self, s: Tensor, y: Tensor) -> None:
         sy = (s * y).sum(1, keepdim=True)
-        usable = sy > _LEAST_CURVATURE
-        slot = self._pairs[:, self._added % HISTORY]
-        slot[:, 0], slot[:, 1] = s.where(usable, 0), y.where(usable, 0)
+        usable, slot = sy > _LEAST_CURVATURE, self._added % HISTORY
+        self._s[:, slot], self._y[:, slot] = s.where(usable, 0), y.where(usable, 0)
         self._added += 1
-        s_y, y_y = self._products(slot[:, 1])
-        self._sy, self._yy = self._sy.roll((-1, -1), (1, 2)), self._yy.roll((-1, -1), (1, 2))
-        self._sy[:, :, -1], self._sy[:, -1, -1:] = s_y[..., 0], sy.where(usable, 1)
-        self._yy[:, :, -1] = self._yy[:, -1] = y_y[..., 0]
-        self._scale = (sy / y_y[:, -1]).where(usable, self._scale)
+        self._sy = self._sy.roll((-1, -1), (1, 2))
+        self._sy[:, :, -1:] = self._products(self._s, self._y[:, slot])
+        self._sy[:, -1, -1:] = sy.where(usable, 1)
+        self.guess.learn(s, y, sy, usable)
 
     def newton(self, gradient: Tensor) -> Tensor:
         """The inverse Hessian times `gradient`."""
-        s_g, y_g = self._products(gradient)
-        upper, scale = self._sy.triu(), self._scale[..., None]
-        u = torch.linalg.solve_triangular(upper, s_g, upper=True)
-        right = upper.diagonal(0, 1, 2)[..., None] * u + scale * (self._yy @ u - y_g)
-        v = torch.linalg.solve_triangular(upper.mT, right, upper=False)
-        weights = torch.cat((v, -scale * u), 2).roll(self._added, 1).view(len(gradient), 1, -1)
-        return (weights @ self._pairs.flatten(1, 2))[:, 0].addcmul_(gradient, self._scale)
+        upper = self._sy.triu()
+        u = torch.linalg.solve_triangular(upper, self._products(self._s, gradient), upper=True)
+        guessed = self.guess(gradient - self._sum(self._y, u))
+        right = upper.diagonal(0, 1, 2)[..., None] * u - self._products(self._y, guessed)
+        return guessed.add_(self._sum(self._s, torch.linalg.solve_triangular(upper.mT, right, upper=False)))
 
-    def _products(self, vector: Tensor) -> tuple[Tensor, ...]:
-        """With every s, and with every y, oldest first: two (N, HISTORY, 1)."""
-        products = vector[:, None] @ self._pairs.flatten(1, 2).mT
-        return products.view(-1, HISTORY, 2).roll(-self._added, 1).split(1, 2)
+    def _products(self, ring: Tensor, vector: Tensor) -> Tensor:
+        """(N, HISTORY, 1), oldest first."""
+        return (vector[:, None] @ ring.mT).mT.roll(-self._added, 1)
+
+    def _sum(self, ring: Tensor, weights: Tensor) -> Tensor:
+        return (weights.roll(self._added, 1).mT @ ring)[:, 0]

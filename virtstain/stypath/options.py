@@ -1,4 +1,4 @@
-"""What can be chosen for StyPath. Defaults are the paper's. This module imports nothing heavy."""
+"""What can be chosen for StyPath. This module imports nothing heavy."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ from virtstain.files import StrPath
 PER_CLASS = 300
 COUNTS = (100, 200, PER_CLASS)
 PASSES = 50
+ITERATIONS, PAPER_ITERATIONS = 50, 100
+"""With a preconditioner, and without one, for about the same loss."""
 MOST_PER_CLASS, MOST_PASSES = 1_000_000, 1000
 
 
@@ -23,7 +25,7 @@ class StyleOptions:
     backbone: StrPath | None = None
     """`vgg19`, `vgg16` or a weights file. By default VGG19, or VGG16 if the hub refuses that."""
     alpha: float = 2e-4
-    iterations: int = 100
+    iterations: int = ITERATIONS
     style_size: int = 512
     """An image with a longer short side is styled at this size, and the change is added at full size."""
     batch_size: int | None = None
