@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ import torch
 
 from tests.cohort.cohorts import run, slides, statuses
 from tests.helpers import load, tissue, worst, write_tiff
+from virtstain.cohort.station import Station
 from virtstain.errors import DeviceError
 
 distributed = pytest.importorskip("distributed", reason="the cluster extra is not installed")
@@ -98,3 +100,75 @@ def test_a_scheduler_that_is_not_there_is_named(tiny, tmp_path):
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
         with pytest.raises(DeviceError, match=f"{address} cannot be reached"):
             run(slides(tmp_path, "a.tif"), tmp_path / "out", tiny["fixed"], {"scheduler": address})
+
+
+@pytest.fixture
+def nearby(monkeypatch):
+    """A scheduler and a worker in this process. One death is enough for Dask to give a task up."""
+    monkeypatch.setattr("virtstain.cohort.cluster._stations", {})
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        distributed.LocalCluster(
+            n_workers=1,
+            threads_per_worker=2,
+            processes=False,
+            protocol="tcp",
+            scheduler_kwargs={"dashboard": False},
+            worker_dashboard_address="127.0.0.1:0",
+            **LOOPBACK,
+        ) as cluster,
+    ):
+        yield cluster
+
+
+def test_only_the_slide_that_kills_its_workers_fails(tiny, tmp_path, nearby, monkeypatch):
+    process, tried, died = Station.process, [], threading.Event()
+    both_in_hand = threading.Barrier(2, timeout=60)
+
+    def fatal(station, member):
+        tried.append(member.name)
+        if is_first := tried.count(member.name) == 1:
+            both_in_hand.wait()
+        if member.name == "bad":
+            nearby.sync(nearby.scheduler.remove_worker, distributed.get_worker().address, stimulus_id="died")
+            died.set()
+            nearby.scale(len(nearby.worker_spec) + 1)
+            return None
+        return died.wait(60) if is_first else process(station, member)
+
+    monkeypatch.setattr(Station, "process", fatal)
+    given, options = slides(tmp_path, "bad.tif", "good.tif"), {"scheduler": nearby.scheduler_address}
+    result = run(given, tmp_path / "out", tiny["fixed"], options)
+    assert statuses(result) == {"bad": "failed", "good": "done"}
+    assert "Every worker that took this slide died" in result.slides[0].error
+    assert sorted(tried) == ["bad", "bad", "good", "good"]
+
+
+def test_a_worker_that_is_still_loading_at_ctrl_c_stains_nothing(tiny, tmp_path, nearby, monkeypatch):
+    from virtstain.cohort import cluster
+
+    load_model, loading, interrupted = cluster.load_model, threading.Event(), threading.Event()
+
+    def load_slowly(name):
+        loading.set()
+        interrupted.wait(60)
+        return load_model(name)
+
+    def interrupt(*_, **__):
+        assert loading.wait(60)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cluster, "load_model", load_slowly)
+    monkeypatch.setattr(distributed, "as_completed", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(
+            slides(tmp_path, "a.tif"),
+            tmp_path / "out",
+            tiny["fixed"],
+            {"scheduler": nearby.scheduler_address},
+        )
+    interrupted.set()
+    while nearby.workers[0].state.executing_count:
+        time.sleep(0.01)
+    assert not (tmp_path / "out/a.ome.tiff").exists()
+    assert not cluster._stations

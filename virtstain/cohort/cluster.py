@@ -30,6 +30,7 @@ _PATIENCE = 120
 """A worker that is being shut down holds its slide's lock a little longer than Dask waits."""
 _loading = threading.Lock()
 _stations: dict["_Brief", Station] = {}
+_dismissed: set[UUID] = set()
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def _records(
         except distributed.KilledWorker:
             suspects.append(member)
         except distributed.CancelledError as error:
-            raise DeviceError(f"The scheduler was lost ({error}). Run the same command to go on.") from error
+            raise DeviceError("The scheduler was lost. Run the same command to go on.") from error
         future.release()  # or Dask would compute it again when its worker is lost
     # Dask blames a death on every slide that the worker held, so each is tried alone.
     for member in suspects:
@@ -126,13 +127,14 @@ def local_cluster(workers: int) -> Iterator[distributed.LocalCluster]:
 
 def _stain(member: Member, brief: _Brief) -> SlideRecord:
     with _loading:
-        if brief not in _stations:
-            _stations[brief] = _station(brief)
-        station = _stations[brief]
+        station = _stations.get(brief) or _stations.setdefault(brief, _station(brief))
+    if brief.run in _dismissed:  # Dask cannot cancel a task that has begun
+        _dismiss(brief)
     return station.process(member)
 
 
 def _dismiss(brief: _Brief) -> None:
+    _dismissed.add(brief.run)
     if (station := _stations.pop(brief, None)) is not None:
         station.stop()
 
