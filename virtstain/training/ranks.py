@@ -26,6 +26,8 @@ class Ranks:
     target: Target
     rank: int = 0
     count: int = 1
+    host_group: "distributed.ProcessGroup | None" = None
+    """For what is on the CPU. The caller may have made the default group, with NCCL and a short timeout."""
 
     @property
     def is_leader(self) -> bool:
@@ -50,7 +52,7 @@ class Ranks:
             outcome = [work()] if self.is_leader else outcome
         except VirtstainError as error:
             outcome = [error]
-        distributed.broadcast_object_list(outcome, device=torch.device("cpu"))
+        distributed.broadcast_object_list(outcome, group=self.host_group)
         if isinstance(outcome[0], VirtstainError):
             raise outcome[0]
         return outcome[0]
@@ -58,7 +60,7 @@ class Ranks:
     def mean(self, values: Tensor) -> Tensor:
         if self.count > 1:
             values = values / self.count
-            distributed.all_reduce(values)
+            distributed.all_reduce(values, group=self.host_group if values.is_cpu else None)
         return values
 
     def gather(self, images: Tensor) -> Tensor:
@@ -82,12 +84,12 @@ def joined(device: str | None, precision: str | None) -> Iterator[Ranks]:
             yield Ranks(target)
             return
         if ours := not distributed.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if target.device.type == "cuda" else "gloo"
+            backend = "nccl" if target.device.type == "cuda" else "gloo"
             distributed.init_process_group(backend, timeout=_PATIENCE)
+        host_group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
         try:
-            yield Ranks(target, distributed.get_rank(), count)
+            yield Ranks(target, distributed.get_rank(), count, host_group)
         finally:
             # What still held the group at exit would abort the process, from one of its threads.
             gc.collect()
-            if ours:
-                distributed.destroy_process_group()
+            distributed.destroy_process_group(None if ours else host_group)
