@@ -20,6 +20,7 @@ from virtstain.files import StrPath, write_whole
 from virtstain.metrics.classification import Floats, uncertainty
 from virtstain.nets import imagenet
 from virtstain.nets.densenet import DenseNet
+from virtstain.nets.devices import tuned_for
 from virtstain.nets.kernels import Target
 from virtstain.stypath.arrays import as_batch, to_unit
 from virtstain.stypath.images import read_image
@@ -91,7 +92,7 @@ class Classifier:
         at_once = _PASSES_AT_ONCE.get(self._target.device.type, PASSES)
         for image in [images] if isinstance(images, str | Path) else images:
             copies = self._input(image).expand(passes, -1, -1, -1)
-            with torch.no_grad(), seeded(seed, self._target.device), mixed_precision(self._target):
+            with self._running(), seeded(seed, self._target.device):
                 network = self.network.sample()
                 logits = torch.cat([network(self._target.put(part)) for part in copies.split(at_once)])
             drawn = logits.cpu().double().softmax(1).numpy()
@@ -101,7 +102,7 @@ class Classifier:
 
     def grad_cam(self, image: Image, label: str) -> Floats:
         """Where the evidence for `label` lies (Selvaraju et al. 2017): `size` square, from 0 to 1."""
-        with torch.no_grad(), mixed_precision(self._target):
+        with self._running():
             maps = self.network.eval().features(self._target.put(self._input(image))).float()
         # The head is a mean and a linear layer, so the mean gradient of a map is its weight in that layer.
         weights = self.network.classifier.weight.detach()[self.card.classes.index(label)]
@@ -115,6 +116,11 @@ class Classifier:
         write_whole(folder / WEIGHTS, weights)
         sha256 = hashlib.sha256(weights).hexdigest()
         write_record(folder / CARD, self.card.model_copy(update={"weights_sha256": sha256}))
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with torch.no_grad(), tuned_for(self._target), mixed_precision(self._target):
+            yield
 
     def _input(self, image: Image) -> Tensor:
         given = image if isinstance(image, np.ndarray | Tensor) else read_image(Path(image))

@@ -48,8 +48,7 @@ def fit(
         network = classifier.network.train()
         if device.type == "cuda":
             _capture(network, (size, 3, options.size, options.size), target)
-        fused = device.type in ("cpu", "cuda")
-        optimiser = torch.optim.Adam(network.parameters(), options.learning_rate, fused=fused)
+        optimiser = torch.optim.Adam(network.parameters(), options.learning_rate, fused=True)
         for step in range(1, steps + 1):
             pixels, labels = zip(*(examples[index] for index in islice(order, size)), strict=True)
             x = move(to_input(torch.from_numpy(np.stack(pixels)).to(device)), draw_moves(size, chance))
