@@ -17,6 +17,10 @@ class TableError(VirtstainError):
     """A table of points or slides cannot be read or used."""
 
 
+class NoHeaderError(TableError):
+    """No row of a table names the columns that are needed."""
+
+
 class ModelError(VirtstainError):
     """A model or checkpoint cannot be read or used."""
 
@@ -39,3 +43,8 @@ class BusyError(OutputError):
 
 class RegistrationError(VirtstainError):
     """Two slides cannot be aligned, or a transform cannot be read or used."""
+
+
+def check_range(option: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise UsageError(f"{option} {value} is outside {least:,} to {most:,}.")

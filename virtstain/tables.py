@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from virtstain.errors import TableError
+from virtstain.errors import NoHeaderError, TableError
 from virtstain.files import write_whole
 
 MAX_BYTES = 1 << 29
@@ -128,7 +128,7 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
         raise TableError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
     except (UnicodeError, csv.Error) as error:
         raise TableError(f"{path} is not CSV text in UTF-8 ({error}). Save it as 'CSV UTF-8'.") from error
-    raise TableError(f"{path} has no header row with the columns {', '.join(required)}. Add one.")
+    raise NoHeaderError(f"{path} has no header row with the columns {', '.join(required)}. Add one.")
 
 
 def _table(path: Path, header: list[str], lines: Iterable[tuple[int, list[str]]], separator: str) -> Table:

@@ -111,6 +111,12 @@ def test_other_files_are_refused_and_run_no_code(tmp_path, vgg_file, densenet_fi
         with pytest.raises(ModelError, match="plain weights"):
             virtstain.load_backbone(tmp_path / name)
     assert not (tmp_path / "ran").exists()
+    torch.save(load_file(vgg_file), flipped := tmp_path / "flipped.pth")
+    data = bytearray(flipped.read_bytes())
+    data[len(data) // 2] ^= 1
+    flipped.write_bytes(data)
+    with pytest.raises(ModelError, match="checksum"):
+        virtstain.load_backbone(flipped)
     with pytest.raises(ModelError, match=r"no features\.0\.weight"):
         virtstain.load_backbone(densenet_file)
     with pytest.raises(ModelError, match="DenseNet"):

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from tests.stypath.tiles import write_images
 from virtstain import AugmentOptions, VirtstainError
+from virtstain.splits import split_named
 from virtstain.stypath.dataset import check_images, list_dataset, no_progress
 from virtstain.stypath.images import encode
 from virtstain.stypath.pairs import draw_pairs
 from virtstain.stypath.samples import Sample
-from virtstain.stypath.splits import split_named
 
 
 def described(source, **options):

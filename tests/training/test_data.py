@@ -11,9 +11,11 @@ from tests.helpers import damage_tile, tissue, write_tiff
 from tests.training.runs import SMALL
 from virtstain import Box, TrainOptions
 from virtstain.errors import RegistrationError, SlideError, TableError, UsageError
+from virtstain.files import write_whole
 from virtstain.training import shelf as shelves
-from virtstain.training.crops import Cutter, Places, find_places, held_out_fields
+from virtstain.training.crops import Cutter, Places, find_places
 from virtstain.training.dataset import two_stains
+from virtstain.training.fields import held_out_fields
 from virtstain.training.listing import Entry, list_both, list_slides
 from virtstain.training.options import Reporter
 from virtstain.training.sections import PLOT, Scan, Section
@@ -47,6 +49,14 @@ def test_crops_stay_inside_and_never_touch_held_out_squares(width, height, size,
         box = places.draw(rng, 0.3).box
         assert box.clip(bounds) == box
         assert not kept[box.cells(PLOT).slices].any()
+
+
+def test_a_table_names_splits_as_stypaths_do_and_a_folder_hides_system_files(tmp_path):
+    (tmp_path / "t.csv").write_text("slide,split\na.tif,Training set\nb.tif,hold-out\nc.tif,\n")
+    assert [entry.held_out for entry in list_slides(tmp_path / "t.csv")] == [False, True, False]
+    for name in "he/a.png", "he/@eaDir/a.png/SYNOPHOTO_THUMB_XL.jpg":
+        write_whole(tmp_path / name, b"")
+    assert [entry.path for entry in list_slides(tmp_path / "he")] == [tmp_path / "he/a.png"]
 
 
 def test_one_pair_is_split_by_region_on_both_sections(pair, pairs, tmp_path):

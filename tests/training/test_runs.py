@@ -27,7 +27,7 @@ from tests.helpers import (
     write_tiff,
 )
 from tests.training.runs import FLAGS, GENTLE, assert_identical, interrupt_after, state, train
-from virtstain.errors import ModelError, OutputError, TrainingError, UsageError
+from virtstain.errors import DeviceError, ModelError, OutputError, TrainingError, UsageError
 from virtstain.training import health
 from virtstain.training.cyclegan import CycleGan
 from virtstain.training.validation import score
@@ -182,6 +182,18 @@ def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(pairs, tmp_path, mo
         train(pairs, tmp_path / "m", check_every=4)
     assert len(state(tmp_path / "m")["losses"]) == 4
     assert not (tmp_path / "m/model.json").exists()
+
+
+@pytest.mark.parametrize("method", ["__init__", "restore"])
+def test_a_full_device_is_not_taken_for_a_damaged_checkpoint(trained, pairs, tmp_path, monkeypatch, method):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    out = shutil.copytree(trained.model, tmp_path / "m")
+    (out / "weights.safetensors").unlink()
+    monkeypatch.setattr(CycleGan, method, fail)
+    with pytest.raises(DeviceError, match="--batch-size"):
+        train(pairs, out)
 
 
 @pytest.mark.parametrize(("gain", "fault"), [(-1, "inverted"), (0, "collapsed")])

@@ -1,7 +1,6 @@
 """Recognising CycleGAN, CUT and ASP generator checkpoints from their keys and shapes alone."""
 
 import re
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from virtstain.errors import ModelError
 from virtstain.nets.architecture import Architecture
 from virtstain.nets.generator import BLUR_DOWN, BLUR_UP, Generator, blur_kernel
+from virtstain.nets.weight_files import load_torch_file, reading_weights
 
 Layer = dict[str, Tensor]
 
@@ -19,9 +19,7 @@ _KEY = re.compile(r"model\.(\d+)(?:\.conv_block\.(\d+))?\.(\w+)")
 _WRAPPER = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 _OTHER_NETWORKS = {"model.model.": "a U-Net generator", "downsampleblock": "a URUST generator"}
 _NORM_NAMES = {"running_mean": "mean", "running_var": "variance", "weight": "gain", "bias": "offset"}
-_MAX_WEIGHTS, _MAX_PACKING = 10**9, 10
-_FOLDER = 0x10
-"""The attribute of a zip member for which torch reads nothing, and reports nothing."""
+_MAX_WEIGHTS = 10**9
 _SUPPORTED = (
     "virtstain imports the ResNet generators of CycleGAN, CUT and ASP (files like latest_net_G_A.pth)."
 )
@@ -61,20 +59,8 @@ def find_checkpoint(path: Path) -> Path:
 
 def read_checkpoint(path: Path) -> Generator:
     """Load a bare state dict, without running any code from the file."""
-    try:
-        _check_archive(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except zipfile.BadZipFile as error:
-        raise ModelError(f"{path} is damaged ({error}). Copy it again.") from error
-    except OSError as error:
-        raise ModelError(
-            f"{path} cannot be read: {error.strerror or error}. Check or copy it again."
-        ) from error
-    except Exception as error:  # the unpickler raises many unrelated types
-        raise ModelError(
-            f"{path} is not a PyTorch file of plain weights: it is damaged, or loading it would run code. "
-            "Save the generator with torch.save(generator.state_dict(), path)."
-        ) from error
+    with reading_weights(path, "Save the generator with torch.save(generator.state_dict(), path)."):
+        state = load_torch_file(path)
     try:
         return _generator(_layers(state))
     except _Unsupported as what:
@@ -83,21 +69,6 @@ def read_checkpoint(path: Path) -> Generator:
         raise ModelError(
             f"{path} holds tensors of shapes or types that fit no layer. {_SUPPORTED}"
         ) from error
-
-
-def _check_archive(path: Path) -> None:
-    """torch reads past its own checksums, so a bad copy would give other weights."""
-    if not zipfile.is_zipfile(path):  # from before torch 1.6
-        return
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-        if sum(member.file_size for member in members) > _MAX_PACKING * path.stat().st_size:
-            raise zipfile.BadZipFile("it claims far more than it holds")
-        if any(member.external_attr & _FOLDER and member.file_size for member in members):
-            raise zipfile.BadZipFile("a tensor is marked as a folder")
-        # torch can be told to write no checksums.
-        if all(member.CRC for member in members if member.file_size) and (bad := archive.testzip()):
-            raise zipfile.BadZipFile(f"the checksum of {bad} does not match")
 
 
 def _layers(state: object) -> list[tuple[bool, Layer]]:

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from virtstain.errors import ModelError
+from virtstain.nets.weight_files import load_torch_file, reading_weights
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -44,20 +45,13 @@ def download(repository: str, remedy: str) -> Path:
 
 def read_weights(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
     """The wanted tensors of a safetensors or PyTorch file, in fp32. No code in the file is run."""
-    try:
+    with reading_weights(path, "Give a .safetensors file, or a state dict from torch.save."):
         if path.suffix.lower() == ".safetensors":
             with safe_open(path, "pt") as file:
                 state = {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
         else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
+            state = load_torch_file(path)
         weights = {name: tensor.float() for name, tensor in state.items() if wanted(name)}
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror or error}. Check the path.") from error
-    except Exception as error:  # the parsers raise many unrelated types
-        raise ModelError(
-            f"{path} is not a file of plain weights: it is damaged, or loading it would run code. "
-            "Give a .safetensors file, or a state dict from torch.save."
-        ) from error
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise ModelError(f"{path} holds weights that are not finite. Use another file.")
     return weights

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from virtstain.errors import SlideError
@@ -12,6 +13,7 @@ from virtstain.slides.slide import check_mpp
 from virtstain.slides.writers.formats import has_image_suffix
 from virtstain.tables import Row, name_key
 
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 _OUR_PICTURES = (".preview.png", ".overlay.png")
 _SIDE_PICTURE = re.compile(
     r"(^|[\W_])(label|macro|thumbnail|thumb|overview|mask)\.(jpe?g|png|bmp)$", re.IGNORECASE
@@ -38,26 +40,36 @@ def is_side_picture(path: Path) -> bool:
     return _SIDE_PICTURE.search(path.name) is not None
 
 
+def visible_files(folder: Path, is_whole: Callable[[Path], bool] = lambda _: False) -> Iterator[Path]:
+    """In `folder` and its subfolders. Links are followed, each once. A folder that `is_whole` is one file."""
+
+    def refuse(error: OSError) -> None:
+        raise SlideError(f"{error.filename} cannot be listed: {error.strerror}. Check its permissions.")
+
+    seen = {folder.resolve(): folder}
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        inner, leaves = (
+            [Path(parent, name) for name in sorted(names) if not _is_hidden(name)]
+            for names in (folders, files)
+        )
+        yield from (*leaves, *filter(is_whole, inner))
+        folders[:] = [p.name for p in inner if not is_whole(p) and seen.setdefault(p.resolve(), p) is p]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.endswith(WORK_SUFFIX) or name.lower() in _SYSTEM_FILES
+
+
 def slides_under(folder: Path) -> list[Path]:
     """In `folder` and its subfolders, in an order that no file system changes.
 
     A link to nothing is listed too: it may stand for slides on a share that is not mounted.
     """
-
-    def refuse(error: OSError) -> None:
-        raise SlideError(f"{error.filename} cannot be listed: {error.strerror}. Check its permissions.")
-
-    found: list[Path] = []
-    seen = {folder.resolve()}
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        inner, leaves = (
-            [Path(parent, n) for n in sorted(names) if not (n.startswith(".") or n.endswith(WORK_SUFFIX))]
-            for names in (folders, files)
-        )
-        found += [path for path in inner if is_zarr(path)]
-        found += [path for path in leaves if is_slide_name(path) or not path.exists() or is_dicom(path)]
-        folders[:] = [path.name for path in inner if not is_zarr(path) and path.resolve() not in seen]
-        seen.update(path.resolve() for path in inner)
+    found = (
+        p
+        for p in visible_files(folder, is_zarr)
+        if is_slide_name(p) or p.is_dir() or not p.exists() or is_dicom(p)
+    )
     return sorted(found, key=lambda path: name_key(path.as_posix()))
 
 

@@ -11,6 +11,7 @@ from virtstain.errors import OutputError, SlideError
 from virtstain.files import StrPath, write_whole
 from virtstain.pictures.contact_sheet import draw_contact_sheet
 from virtstain.slides.encoding import picture_bytes
+from virtstain.splits import TRAIN
 from virtstain.stypath.backbone import Notify
 from virtstain.stypath.dataset import Progress, check_images, list_dataset, no_progress
 from virtstain.stypath.images import bare_name, encode, read_image
@@ -19,7 +20,6 @@ from virtstain.stypath.making import make_images, path_cell, write_manifest, wri
 from virtstain.stypath.options import PER_CLASS, AugmentOptions
 from virtstain.stypath.pairs import Pair, draw_pairs
 from virtstain.stypath.samples import Dataset, Sample, Skipped, apart_from, by_class
-from virtstain.stypath.splits import TRAIN
 from virtstain.tables import name_key, write_table
 from virtstain.threads import ahead
 

@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from virtstain.errors import ModelError
+from virtstain.errors import ModelError, check_range
 from virtstain.files import StrPath, write_whole
 from virtstain.metrics.classification import Floats, uncertainty
 from virtstain.nets import imagenet
@@ -24,7 +24,7 @@ from virtstain.nets.devices import tuned_for
 from virtstain.nets.kernels import Target
 from virtstain.stypath.arrays import as_batch, to_unit
 from virtstain.stypath.images import read_image
-from virtstain.stypath.options import MOST_PASSES, PASSES, check_range
+from virtstain.stypath.options import MOST_PASSES, PASSES
 from virtstain.stypath.records import Stored, read_record, write_record
 from virtstain.stypath.stylist import resized, style_target
 
@@ -88,7 +88,7 @@ class Classifier:
 
     def predict(self, images: Iterable[Image], passes: int = PASSES, seed: int = 0) -> Iterator[Prediction]:
         """One for each file, array or tensor. It does not depend on the other images."""
-        check_range("passes", passes, 2, MOST_PASSES)
+        check_range("--passes", passes, 2, MOST_PASSES)
         at_once = _PASSES_AT_ONCE.get(self._target.device.type, PASSES)
         for image in [images] if isinstance(images, str | Path) else images:
             copies = self._input(image).expand(passes, -1, -1, -1)

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from virtstain.errors import SlideError, TableError, UsageError
 from virtstain.files import StrPath
+from virtstain.slides.finding import visible_files
 from virtstain.slides.writers.formats import has_image_suffix
-from virtstain.stypath.folders import read_folders, visible_files
+from virtstain.splits import TRAIN, split_hinted
+from virtstain.stypath.folders import read_folders
 from virtstain.stypath.images import Synthetic, Unreadable, inspect_image, is_synthetic
 from virtstain.stypath.labels import assigns_splits, describes_images, read_labels
 from virtstain.stypath.options import DatasetOptions
 from virtstain.stypath.samples import Dataset, Sample, Skipped
-from virtstain.stypath.splits import TRAIN, split_hinted
 from virtstain.threads import ahead
 
 Progress = Callable[[str, int, int], None]

@@ -1,35 +1,14 @@
 """A dataset of class folders, or a flat folder, with or without split folders."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from virtstain.errors import SlideError
-from virtstain.files import WORK_SUFFIX
+from virtstain.slides.finding import visible_files
 from virtstain.slides.writers.formats import has_image_suffix
+from virtstain.splits import TRAIN, split_folders, splits_of
 from virtstain.stypath.samples import Dataset, Sample, Skipped
-from virtstain.stypath.splits import TRAIN, split_folders, splits_of
 from virtstain.tables import name_key
-
-_JUNK = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
-
-
-def visible_files(root: Path) -> list[Path]:
-    """Linked folders are followed, each once."""
-
-    def shown(names: list[str]) -> list[str]:
-        return sorted(n for n in names if not (n[0] == "." or n.lower() in _JUNK or n.endswith(WORK_SUFFIX)))
-
-    def refuse(error: OSError) -> None:
-        raise SlideError(f"{error.filename} cannot be listed: {error.strerror}. Check its permissions.")
-
-    files, seen = [], set()
-    for folder, inside, names in os.walk(root, onerror=refuse, followlinks=True):
-        real = os.path.realpath(folder)
-        inside[:] = [] if real in seen else shown(inside)
-        files += [] if real in seen else [Path(folder, name) for name in shown(names)]
-        seen.add(real)
-    return files
 
 
 def images_in(paths: Iterable[Path]) -> list[Path]:

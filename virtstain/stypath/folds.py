@@ -7,10 +7,10 @@ from importlib.util import find_spec
 
 from virtstain.errors import SlideError, UsageError, VirtstainError
 from virtstain.files import digest
+from virtstain.splits import TRAIN
 from virtstain.stypath.options import COUNTS, ExperimentOptions
 from virtstain.stypath.pairs import Pair, draw_pairs
 from virtstain.stypath.samples import Dataset, Sample, apart_from, by_class
-from virtstain.stypath.splits import TRAIN
 
 BASELINE, JITTER = "none", "stain-jitter"
 

@@ -4,11 +4,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from virtstain.errors import TableError
+from virtstain.errors import NoHeaderError, TableError
+from virtstain.splits import OTHER, TEST, TRAIN, VALIDATION, split_named, splits_of
 from virtstain.stypath.samples import Dataset, Sample, Skipped
-from virtstain.stypath.splits import OTHER, TEST, TRAIN, VALIDATION, split_named, splits_of
 from virtstain.tables import PATIENT_COLUMNS, Row, Table, column_key, name_key, read_table
 
 _PATH_COLUMNS = (
@@ -46,11 +47,8 @@ def assigns_splits(path: Path) -> bool:
 def _read_listing(path: Path) -> Table | None:
     """None for a table that has no column of images."""
     for column in _PATH_COLUMNS:
-        try:
+        with suppress(NoHeaderError):
             return read_table(path, (column,))
-        except TableError as error:
-            if "has no header row" not in str(error):
-                raise
     return None
 
 

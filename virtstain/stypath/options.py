@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from virtstain.errors import UsageError
+from virtstain.errors import UsageError, check_range
 from virtstain.files import StrPath
 
 PER_CLASS = 300
@@ -11,11 +11,6 @@ PASSES = 50
 ITERATIONS, PAPER_ITERATIONS = 50, 100
 """With a preconditioner, and without one, for about the same loss."""
 MOST_PER_CLASS, MOST_PASSES = 1_000_000, 1000
-
-
-def check_range(option: str, value: float | None, least: float, most: float) -> None:
-    if value is not None and not least <= value <= most:
-        raise UsageError(f"--{option} {value} is outside {least:,} to {most:,}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +28,10 @@ class StyleOptions:
     precision: str | None = None
 
     def __post_init__(self) -> None:
-        check_range("alpha", self.alpha, 1e-8, 1000)
-        check_range("iterations", self.iterations, 2, 100_000)
-        check_range("style-size", self.style_size, 16, 4096)
-        check_range("batch-size", self.batch_size, 1, 4096)
+        check_range("--alpha", self.alpha, 1e-8, 1000)
+        check_range("--iterations", self.iterations, 2, 100_000)
+        check_range("--style-size", self.style_size, 16, 4096)
+        check_range("--batch-size", self.batch_size, 1, 4096)
         if self.precision is not None and self.precision.lower() not in ("fp32", "bf16"):
             raise UsageError(f"--precision {self.precision} cannot hold Gram matrices. Use fp32 or bf16.")
 
@@ -50,7 +45,7 @@ class DatasetOptions(StyleOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range("seed", self.seed, 0, 2**32 - 1)
+        check_range("--seed", self.seed, 0, 2**32 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +55,7 @@ class AugmentOptions(DatasetOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range("per-class", self.per_class, 1, MOST_PER_CLASS)
+        check_range("--per-class", self.per_class, 1, MOST_PER_CLASS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,11 +79,11 @@ class ExperimentOptions(DatasetOptions):
         if self.counts is not None and not self.counts:
             raise UsageError("--counts is empty. Give at least one, such as 300.")
         for count in self.counts or ():
-            check_range("counts", count, 1, MOST_PER_CLASS)
-        check_range("folds", self.folds, 2, 100)
-        check_range("size", self.size, 32, 2048)
-        check_range("epochs", self.epochs, 1, 100_000)
-        check_range("train-batch-size", self.train_batch_size, 2, 4096)
-        check_range("learning-rate", self.learning_rate, 1e-8, 1)
-        check_range("dropout", self.dropout, 0.001, 0.9)
-        check_range("passes", self.passes, 2, MOST_PASSES)
+            check_range("--counts", count, 1, MOST_PER_CLASS)
+        check_range("--folds", self.folds, 2, 100)
+        check_range("--size", self.size, 32, 2048)
+        check_range("--epochs", self.epochs, 1, 100_000)
+        check_range("--train-batch-size", self.train_batch_size, 2, 4096)
+        check_range("--learning-rate", self.learning_rate, 1e-8, 1)
+        check_range("--dropout", self.dropout, 0.001, 0.9)
+        check_range("--passes", self.passes, 2, MOST_PASSES)

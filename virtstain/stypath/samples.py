@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from virtstain.stypath.splits import TRAIN
+from virtstain.splits import TRAIN
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,13 +23,13 @@ from virtstain.modelstore.model import Model, check_destination, load_model, sav
 from virtstain.nets.devices import choose_target
 from virtstain.nets.kernels import Target
 from virtstain.threads import ahead
-from virtstain.training.crops import Place, grid_fields, spread
+from virtstain.training.crops import Place
 from virtstain.training.export import Calibrate
+from virtstain.training.fields import CONTEXT, grid_fields, spread
 from virtstain.training.listing import list_slides
 from virtstain.training.options import CalibrateOptions, OnEvent, Reporter
 from virtstain.training.sections import Section, read_headers, survey, without_copies
 from virtstain.training.shelf import Shelf
-from virtstain.training.validation import CONTEXT
 
 TOO_LITTLE = f"Familiarity needs at least {LEAST_SQUARES} squares of {SQUARE} px of tissue."
 _CPU_PIXELS, _GPU_PIXELS = 20 << 20, 160 << 20

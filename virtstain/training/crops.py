@@ -1,4 +1,4 @@
-"""Random crops to learn from, and fixed fields to validate on. No crop touches a held-out square."""
+"""Random crops to learn from. None touches a held-out square."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from virtstain.training.shelf import Shelf
 GLASS_SHARE = 0.1
 """Of the crops. A model that never saw glass stains it."""
 LEAST_CROP = 32
-_LEAST_TISSUE = 0.25
+LEAST_TISSUE = 0.25
 _ATTEMPTS = 20
 
 
@@ -71,7 +71,7 @@ class Places:
         (rows, columns), span = self._room(section), ceil_div(self.size, PLOT)
         free = _shares(section.held, span + 1)[:rows, :columns] == 0
         tissue = _shares(section.tissue, span)[:rows, :columns]
-        enough = (tissue > 0) & (tissue >= min(_LEAST_TISSUE, tissue[free].max(initial=0)))
+        enough = (tissue > 0) & (tissue >= min(LEAST_TISSUE, tissue[free].max(initial=0)))
         on_tissue, on_glass = (np.flatnonzero(free & kind).astype(np.int32) for kind in (enough, ~enough))
         return on_tissue, on_glass
 
@@ -151,36 +151,3 @@ class Cutter:
 def turned(image: Pixels, pose: int) -> Pixels:
     """One of the eight turns and mirrorings. Poses 0 and 1 are the image and its mirror."""
     return np.rot90(image[:, ::-1] if pose % 2 else image, pose // 2)
-
-
-def held_out_fields(sections: Sequence[Section], most: int) -> list[Place]:
-    """Up to `most` fields of held-out tissue that do not overlap: of 256 px, or less if few of those fit."""
-    held = [section for section in sections if section.held.any()]
-    best: list[Place] = []
-    for size in (256, 128, 64, 32):
-        fields = [field for section in held for field in grid_fields(section, section.held, size)]
-        best = [field for field in fields if field.mask(field.section.trusted, PLOT).mean() >= 0.5] or fields
-        if len(best) >= min(8, most):
-            break
-    if not best:
-        where = held[0] if held else sections[0]
-        raise SlideError(
-            f"{where.scan.entry.path} has no tissue to hold out for validation. Use more tissue."
-        )
-    return spread(best, most)
-
-
-def spread(fields: Sequence[Place], most: int) -> list[Place]:
-    """A fixed random choice, in order."""
-    return [fields[n] for n in sorted(np.random.default_rng(0).permutation(len(fields))[:most])]
-
-
-def grid_fields(section: Section, allowed: Grid, size: int) -> list[Place]:
-    """Fields of tissue that do not overlap, row by row, wholly on `allowed` squares."""
-    around = Box(*cv2.boundingRect(allowed.astype(np.uint8))).scale(PLOT).clip(section.bounds)
-    squares = ((box, box.cells(PLOT).slices) for box in around.split(size) if box.area == size**2)
-    return [
-        Place(section, box)
-        for box, under in squares
-        if allowed[under].all() and section.tissue[under].mean() >= _LEAST_TISSUE
-    ]

@@ -1,7 +1,7 @@
 """From any model to a small, fast student of it."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +12,23 @@ from virtstain.inference.arrays import ArrayStainer
 from virtstain.metrics.markers import GRAIN
 from virtstain.modelstore.card import CARD_FILE, TrainingData
 from virtstain.modelstore.model import Model, as_model
-from virtstain.nets.devices import precision_of
 from virtstain.pictures.sheet import draw_sheet
 from virtstain.training.calibration import calibrating
 from virtstain.training.checkpoints import Check, Checkpoint, Run, stored_recipe
-from virtstain.training.crops import Cutter, find_places, held_out_fields
+from virtstain.training.crops import Cutter, find_places
 from virtstain.training.dataset import Dataset, one_stain
 from virtstain.training.export import Exporter, name_for
 from virtstain.training.fidelity import LEAST_PSNR, fidelity, in_words, shows
+from virtstain.training.fields import Fields, held_out_fields
 from virtstain.training.folder import RunFolder, what_is_asked
 from virtstain.training.health import shown
+from virtstain.training.job import Job
 from virtstain.training.listing import list_slides, with_holdout
 from virtstain.training.loop import Loop
 from virtstain.training.options import DistillOptions, OnEvent, Reporter, Scores, TrainResult
 from virtstain.training.pupil import Lessons, Pupil, ask_teacher
-from virtstain.training.ranks import Ranks, joined
+from virtstain.training.ranks import joined
 from virtstain.training.shelf import Shelf
-from virtstain.training.validation import Fields
 
 _FIELDS = 96
 _OTHER_SLIDES = (
@@ -50,63 +50,40 @@ def distill(
     """
     started, options, reporter = time.perf_counter(), options or DistillOptions(), Reporter(progress)
     teacher = as_model(model)
-    entries, folder = (
-        with_holdout(list_slides(slides), options.holdout),
-        RunFolder(Path(out), options),
-    )
+    entries, folder = with_holdout(list_slides(slides), options.holdout), RunFolder(Path(out), options)
     inputs = {teacher.folder / CARD_FILE, *(entry.folder or entry.path for entry in entries)}
     with joined(options.device, options.precision) as ranks:
         if ranks.count > 1:
             raise UsageError("distill runs in one process. Start it without torchrun.")
         with folder.locked(inputs), Shelf() as shelf:
             data = one_stain(entries, options.slide_mpp, teacher.card.mpp, reporter)
-            result = _Job(teacher, data, options, folder, ranks, shelf, reporter).run()
-    return replace(result, seconds=time.perf_counter() - started)
+            job = _Job(folder, ranks, shelf, reporter, started, options, teacher)
+            return job.run(data, job.prepare(data))
 
 
 @dataclass
-class _Job:
-    teacher: Model
-    data: Dataset
+class _Job(Job):
     options: DistillOptions
-    folder: RunFolder
-    ranks: Ranks
-    shelf: Shelf
-    reporter: Reporter
+    teacher: Model
 
-    def run(self) -> TrainResult:
-        asked = what_is_asked(self.options, data=self.data.identity, model=self.teacher.card.weights_sha256)
-        checkpoint = self.folder.earlier("distill", asked, self.reporter) or Checkpoint(
-            Run(command="distill", asked=asked, recipe=self._lessons().model_dump())
-        )
-        lessons, resumed = stored_recipe(Lessons, checkpoint, self.folder.checkpoint), checkpoint.step
-        if not (finished := self.folder.is_finished(checkpoint)):
-            self._teach(lessons, checkpoint)
-        return TrainResult(
-            status="up-to-date" if finished else "done",
-            model=self.folder.out,
-            reverse=None,
-            steps=lessons.steps,
-            resumed_steps=resumed,
-            held_out=self.data.held_out,
-            scores=checkpoint.run.checks[-1].scores,
-            device=str(self.ranks.target.device),
-            precision=precision_of(self.ranks.target),
-            seconds=0,
-            warnings=tuple(self.reporter.warnings),
+    def prepare(self, data: Dataset) -> Checkpoint:
+        asked = what_is_asked(self.options, data=data.identity, model=self.teacher.card.weights_sha256)
+        return self.folder.earlier("distill", asked, self.reporter) or Checkpoint(
+            Run(command="distill", asked=asked, recipe=self._lessons(data).model_dump())
         )
 
-    def _lessons(self) -> Lessons:
+    def _lessons(self, data: Dataset) -> Lessons:
         given = {name: getattr(self.options, name, None) for name in Lessons.model_fields}
         lessons = Lessons(**{name: value for name, value in given.items() if value is not None})
-        size = find_places([self.data.sources], None, max(lessons.field_size, lessons.crop_size))[0].size
+        size = find_places([data.sources], None, max(lessons.field_size, lessons.crop_size))[0].size
         if size < (self.options.crop_size or 0):
             raise UsageError(
                 f"--crop-size {lessons.crop_size} does not fit these images. Use at most {size}."
             )
         return lessons.model_copy(update={"field_size": size, "crop_size": min(lessons.crop_size, size)})
 
-    def _teach(self, lessons: Lessons, checkpoint: Checkpoint) -> None:
+    def _learn(self, checkpoint: Checkpoint) -> None:
+        lessons = stored_recipe(Lessons, checkpoint, self.folder.checkpoint)
         target, places = self.ranks.target, find_places([self.data.sources], lessons.field_size, 0)[0]
         cutter = Cutter(places, self.shelf, self.reporter)
         self.fields = Fields(held_out_fields(self.data.sources, _FIELDS), self.shelf)

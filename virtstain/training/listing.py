@@ -9,9 +9,8 @@ from virtstain.files import Paths, as_paths
 from virtstain.geometry import Box, whole_numbers
 from virtstain.slides.finding import is_collection, pixel_size, slides_under
 from virtstain.slides.writers.formats import stem_of
+from virtstain.splits import TRAIN, split_named
 from virtstain.tables import PATIENT_COLUMNS, Row, Table, is_table, name_key, read_table
-
-_SPLITS = {"train": False, "training": False} | dict.fromkeys(("val", "valid", "validation", "test"), True)
 
 
 @dataclass(frozen=True)
@@ -146,9 +145,9 @@ def _read_pairs(path: Path) -> Listing:
 
 
 def _entry(table: Path, row: Row, column: str, patient: str | None) -> Entry:
-    if (split := row.text("split").lower() or "train") not in _SPLITS:
+    if (split := split_named(row.text("split") or TRAIN)) is None:
         raise TableError(f"{row.where}: split is {row.text('split')!r}. Use train or validation.")
-    held_out: bool | Box = _SPLITS[split]
+    held_out: bool | Box = split != TRAIN
     if row.text("holdout") and not held_out:
         if (numbers := whole_numbers(row.text("holdout"), 4)) is None:
             raise TableError(f"{row.where}: holdout is {row.text('holdout')!r}. Give X Y WIDTH HEIGHT.")

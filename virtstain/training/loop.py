@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from virtstain.errors import DeviceError, TrainingError
-from virtstain.nets.devices import within_memory
+from virtstain.nets.devices import is_out_of_memory
 from virtstain.threads import ahead
 from virtstain.training.checkpoints import Check, Checkpoint, damaged
 from virtstain.training.folder import RunFolder
@@ -59,13 +59,14 @@ class Loop(Generic[B]):
             try:
                 self.learner.restore(checkpoint.state, checkpoint.step)
             except (KeyError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
                 raise damaged(self.folder.checkpoint) from error
             self.reporter.say(f"Resuming after step {checkpoint.step:,}.")
         elif self.ranks.is_leader:
             self.folder.forget_samples()
         try:
-            with within_memory(self.ranks.target, "Lower --batch-size or --crop-size."):
-                self._steps(checkpoint, check_every)
+            self._steps(checkpoint, check_every)
         except RuntimeError as error:
             if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
                 cause = str(error).strip().partition("\n")[0]

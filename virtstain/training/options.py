@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
-from virtstain.errors import UsageError
+from virtstain.errors import UsageError, check_range
 from virtstain.files import StrPath
 from virtstain.geometry import Box
 
@@ -51,9 +51,8 @@ class _Options:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _LIMITS.items():
-            if (value := getattr(self, name, None)) is not None and not least <= value <= most:
-                raise UsageError(f"{flag(name)} {value} is outside {least:g} to {most:,}.")
+        for name, limits in _LIMITS.items():
+            check_range(flag(name), getattr(self, name, None), *limits)
         for name in ("crop_size", "tile_size"):
             if (getattr(self, name, None) or 0) % 4:
                 raise UsageError(f"{flag(name)} {getattr(self, name)} must be a multiple of 4.")

@@ -26,18 +26,20 @@ from virtstain.training import health
 from virtstain.training.batches import Batches
 from virtstain.training.calibration import calibrating
 from virtstain.training.checkpoints import Check, Checkpoint, Run, stored_recipe
-from virtstain.training.crops import Cutter, find_places, held_out_fields
+from virtstain.training.crops import Cutter, find_places
 from virtstain.training.cyclegan import CycleGan, compiles_well
 from virtstain.training.dataset import Dataset, two_stains
 from virtstain.training.export import Exporter, name_for
+from virtstain.training.fields import Fields, held_out_fields
 from virtstain.training.folder import RunFolder, what_is_asked
+from virtstain.training.job import Job
 from virtstain.training.listing import Listing, list_both, with_holdout
 from virtstain.training.loop import Loop
 from virtstain.training.options import OnEvent, Preset, Reporter, Scores, TrainOptions, TrainResult
-from virtstain.training.ranks import Ranks, joined
+from virtstain.training.ranks import joined
 from virtstain.training.recipes import PRESETS, Recipe, choose_recipe
 from virtstain.training.shelf import Shelf
-from virtstain.training.validation import Fields, score
+from virtstain.training.validation import score
 
 _STATISTICS_BATCHES, _STATISTICS_PIXELS = 8, 1 << 20
 
@@ -63,10 +65,10 @@ def train(
     with joined(options.device, options.precision) as ranks, ExitStack() as held, Shelf() as shelf:
         ranks.from_leader(lambda: held.enter_context(folder.locked(inputs)))
         reporter = Reporter(progress if ranks.is_leader else None)
-        job = _Job(options, given, folder, ranks, shelf, reporter)
+        job = _Job(folder, ranks, shelf, reporter, started, options, given)
         result = job.run(*ranks.from_leader(partial(job.prepare, listing)))
         del job
-    return replace(result, seconds=time.perf_counter() - started)
+    return result
 
 
 def _models_to_start_from(options: TrainOptions) -> list[Model]:
@@ -82,13 +84,9 @@ def _models_to_start_from(options: TrainOptions) -> list[Model]:
 
 
 @dataclass
-class _Job:
+class _Job(Job):
     options: TrainOptions
     given: list[Model]
-    folder: RunFolder
-    ranks: Ranks
-    shelf: Shelf
-    reporter: Reporter
 
     @cached_property
     def chromogens(self) -> tuple[Chromogen, ...]:
@@ -115,35 +113,13 @@ class _Job:
             recipe = recipe.model_copy(update={"guide": 0})
         return data, Checkpoint(Run(command="train", asked=asked, recipe=recipe.model_dump()))
 
-    def run(self, data: Dataset, checkpoint: Checkpoint) -> TrainResult:
-        self.data, resumed = data, checkpoint.step
-        self.recipe = stored_recipe(Recipe, checkpoint, self.folder.checkpoint)
-        finished = self.ranks.from_leader(lambda: self.folder.is_finished(checkpoint))
-        if not finished:
-            self._train(checkpoint)
-        scores = self.ranks.from_leader(lambda: checkpoint.run.checks[-1].scores)
-        for concern in self._concerns(scores):
-            self.reporter.warn(concern)
-        return TrainResult(
-            status="up-to-date" if finished else "done",
-            model=self.folder.out,
-            reverse=self.folder.out / REVERSE_FOLDER,
-            steps=self.recipe.steps,
-            resumed_steps=resumed,
-            held_out=data.held_out,
-            scores=scores,
-            device=str(self.ranks.target.device),
-            precision=precision_of(self.ranks.target),
-            seconds=0,
-            warnings=tuple(self.reporter.warnings),
-        )
-
     def _concerns(self, scores: Scores) -> list[str]:
         seen = set(self.given[0].card.training_data.slides if self.given else ())
         leaks = any(section.held.any() and section.scan.fingerprint in seen for section in self.data.sources)
         return health.concerns(scores, self.chromogens) + [health.SEEN_BEFORE] * leaks
 
-    def _train(self, checkpoint: Checkpoint) -> None:
+    def _learn(self, checkpoint: Checkpoint) -> None:
+        self.recipe = stored_recipe(Recipe, checkpoint, self.folder.checkpoint)
         recipe, ranks, device = self.recipe, self.ranks, self.ranks.target.device
         sides = find_places((self.data.sources, self.data.targets), recipe.crop_size, recipe.crop_size)
         self.cutters = (

@@ -1,4 +1,4 @@
-"""Staining the held-out fields as `infer` would, and scoring them."""
+"""Scoring the stained held-out fields."""
 
 import math
 from collections.abc import Sequence
@@ -8,41 +8,14 @@ from operator import add
 import cv2
 import numpy as np
 
-from virtstain.inference.arrays import ArrayStainer
 from virtstain.metrics import cwssim, markers
 from virtstain.metrics.markers import GRAIN, Agreement, Unmixer, pooled
 from virtstain.metrics.tally import Correlation
 from virtstain.metrics.texture import detail_energies
-from virtstain.modelstore.model import Model
-from virtstain.nets.kernels import Target
 from virtstain.slides.provenance import Chromogen, Colour
 from virtstain.slides.readers.base import Pixels
-from virtstain.threads import ahead
-from virtstain.training.crops import Place
+from virtstain.training.fields import Fields
 from virtstain.training.options import Scores
-from virtstain.training.shelf import Shelf
-
-CONTEXT = 64
-
-
-class Fields:
-    """Held-out fields, read once, with their surroundings."""
-
-    def __init__(self, places: Sequence[Place], shelf: Shelf) -> None:
-        with ahead(lambda place: shelf.read(place.section, place.box.grow(CONTEXT)), places) as results:
-            self._seen = list(results)
-        self.sources = [pixels[CONTEXT:-CONTEXT, CONTEXT:-CONTEXT] for pixels in self._seen]
-        self.tissue = [place.mask(place.section.tissue, GRAIN) for place in places]
-        self.compared = [
-            tissue & place.mask(place.section.trusted, GRAIN)
-            for tissue, place in zip(self.tissue, places, strict=True)
-        ]
-        paired = all(place.section.partner is not None for place in places)
-        self.real = [shelf.read_partner(place.section, place.box) for place in places] if paired else []
-
-    def stain(self, model: Model, target: Target) -> list[Pixels]:
-        stainer = ArrayStainer(model, target)
-        return [stainer(pixels, CONTEXT) for pixels in self._seen]
 
 
 def marker_agreement(
