@@ -98,6 +98,18 @@ def test_the_optimiser_finds_a_minimum_that_lies_on_the_bounds():
     torch.testing.assert_close(found, goal.clamp(0, 1), atol=0.01, rtol=0)
 
 
+def test_the_optimiser_does_not_leap_where_the_loss_is_nearly_flat():
+    seen = []
+
+    def evaluate(x):
+        seen.append(x.clone())
+        return (x + 0.01 * x**2).sum((1, 2, 3)), 1 + 0.02 * x
+
+    found, _ = lbfgs.minimise(evaluate, torch.full((1, 3, 4, 4), 0.5), 20)
+    assert torch.stack(seen).diff(dim=0).square().mean((1, 2, 3, 4)).sqrt().max() == pytest.approx(8 / 255)
+    assert found.max() == 0
+
+
 @pytest.fixture(scope="module")
 def alone(backbone):
     contents, styles = images((0, 1, 2), 28, 22), images((3, 4, 5), 24, 24)

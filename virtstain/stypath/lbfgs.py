@@ -11,6 +11,8 @@ from torch import Tensor
 from virtstain.stypath.preconditioner import Preconditioner
 
 HISTORY = 20
+_LONGEST_STEP = 8 / 255
+"""Root mean square. The loss starts out concave, and a leap from there scars the image for many steps."""
 _TOLERATED_RISE = 1.05
 _LEAST_CURVATURE = 1e-10
 
@@ -35,7 +37,9 @@ def minimise(evaluate: Evaluate, start: Tensor, evaluations: int) -> tuple[Tenso
     for _ in range(evaluations - 1):
         # A pixel that is pressed against black or white stays out of the step.
         free = ((x - gradient.sign()).clamp_(0, 1) - x).ne_(0)
-        trial = torch.addcmul(x, history.newton(gradient * free).mul_(free), stride, value=-1).clamp_(0, 1)
+        step = history.newton(gradient * free).mul_(free)
+        share = (_LONGEST_STEP / step.square().mean(1, keepdim=True).sqrt()).clamp_max_(1)
+        trial = torch.addcmul(x, step, stride * share, value=-1).clamp_(0, 1)
         new_loss, new_gradient = at(trial)
         history.add(trial - x, (new_gradient - gradient).mul_(free))
         accepted, better = new_loss < least * _TOLERATED_RISE, new_loss < least
