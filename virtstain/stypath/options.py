@@ -8,7 +8,7 @@ from virtstain.files import StrPath
 PER_CLASS = 300
 COUNTS = (100, 200, PER_CLASS)
 PASSES = 50
-ITERATIONS, PAPER_ITERATIONS = 50, 100
+ITERATIONS, PAPER_ITERATIONS = 60, 100
 """With a preconditioner, and without one, for about the same loss."""
 MOST_PER_CLASS, MOST_PASSES = 1_000_000, 1000
 

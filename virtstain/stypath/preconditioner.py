@@ -13,6 +13,9 @@ _MEMORY = 0.5
 """The weight of all earlier steps, at each new one."""
 _SHARED = 0.02
 """Each colour axis gets this much of its ring's mean power, which bounds the ratios of their gains."""
+_BROAD = 4
+"""In the rings below this, for waves over 11 px, lightness gets no higher gain. The loss hardly minds
+darkened glass, and it is only the slowness of the authors' optimiser there that keeps glass bright."""
 _FIRST_STEP = 1 / 255
 """Root mean square. A first step far below a grey level would be lost to rounding in bf16."""
 _AXES = (0.299, 0.587, 0.114), (1, 0, -1), (1, -2, 1)
@@ -45,6 +48,7 @@ class Preconditioner:
         self._powers = (_MEMORY * self._powers + latest).where(usable, self._powers)
         steps, changes = self._powers + _SHARED * self._powers.mean(2, keepdim=True) + _TINY
         gains = steps.sqrt() / changes.sqrt()
+        gains[:, 0, :_BROAD].clamp_max_(gains[:, 0, _BROAD, None])
         # The usual scaling of L-BFGS, after which y . P y = s . y.
         self._gains = (gains / (gains * latest[1]).sum((1, 2), keepdim=True)).where(usable, self._gains)
 
