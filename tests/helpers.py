@@ -12,6 +12,7 @@ import tifffile
 import torch
 from PIL import Image
 from typer.main import get_command
+from typer.testing import CliRunner
 
 import virtstain
 from virtstain.cli.app import app
@@ -137,6 +138,11 @@ def psnr(a, b):
 
 def cli(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def run(*arguments):
+    """Like `cli`, in this process, which saves importing torch again."""
+    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def commands():

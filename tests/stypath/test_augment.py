@@ -11,8 +11,8 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 import virtstain
-from tests.helpers import COMMAND, load, worst
-from tests.stypath.tiles import contents, put, rows_of, run, stop_at, tile, write_cohort, write_images
+from tests.helpers import COMMAND, load, run, worst
+from tests.stypath.tiles import contents, put, rows_of, stop_at, tile, write_cohort, write_images
 from virtstain.errors import OutputError
 from virtstain.stypath import augment as augmenting
 

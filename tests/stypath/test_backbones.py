@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 import virtstain
 from benchmarks.stypath_reference import write_random_vgg
-from tests.stypath.tiles import rows_of, run, stop_at, write_images
+from tests.helpers import run
+from tests.stypath.tiles import rows_of, stop_at, write_images
 from virtstain.errors import ModelError, OutputError
 from virtstain.stypath.backbone import HUB
 from virtstain.stypath.pretrained import load_pretrained

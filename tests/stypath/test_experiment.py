@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score
 
 import virtstain
-from tests.helpers import load
-from tests.stypath.tiles import contents, put, rows_of, run, stop_at, write_cohort, write_images
+from tests.helpers import load, run
+from tests.stypath.tiles import contents, put, rows_of, stop_at, write_cohort, write_images
 from virtstain import ExperimentOptions, VirtstainError
 from virtstain.stypath import experiment as running
 from virtstain.stypath.folds import plan_folds

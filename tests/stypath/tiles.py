@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from typer.testing import CliRunner
 
 from tests.helpers import tissue
-from virtstain.cli.app import app
 from virtstain.nets.densenet import DenseNet
 
 _sheet = cache(lambda: tissue(512, 512))
@@ -72,7 +70,3 @@ def stop_at(stage, amount):
             raise KeyboardInterrupt
 
     return progress
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))

@@ -3,6 +3,12 @@ import pytest
 from tests.training.runs import train
 
 
+@pytest.fixture(autouse=True)
+def _no_curves(monkeypatch):
+    """They take a third of a small run. `trained`, which is set up earlier, and subprocesses draw them."""
+    monkeypatch.setattr("virtstain.training.folder.draw_curves", lambda *_, **__: b"")
+
+
 @pytest.fixture(scope="session")
 def pairs(pair):
     path = pair.he.with_name("pairs.csv")

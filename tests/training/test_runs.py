@@ -17,9 +17,9 @@ import virtstain
 from tests.helpers import (
     COMMAND,
     GLASS,
-    cli,
     identity_generator,
     plain,
+    run,
     save_generator,
     stain,
     tissue,
@@ -100,7 +100,7 @@ def test_a_killed_command_resumes_exactly_in_its_default_precision(pairs, tmp_pa
         while not (tmp_path / "a/training/checkpoint.safetensors").exists() and process.poll() is None:
             time.sleep(0.005)
         process.kill()
-    resumed, whole = (json.loads(cli(*arguments(tmp_path / out), "--json").stdout) for out in "ab")
+    resumed, whole = (json.loads(run(*arguments(tmp_path / out), "--json").stdout) for out in "ab")
     assert 0 == whole["resumed_steps"] < resumed["resumed_steps"] < 24
     assert_identical(tmp_path / "a", tmp_path / "b")
 
@@ -124,20 +124,8 @@ def test_two_processes_stay_in_step_and_match_one(tmp_path):
 def test_the_command_under_torchrun_resumes_one_processs_run_in_another_precision(pairs, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(pairs, tmp_path / "m", interrupt_after(2), steps=9, batch_size=None)
-    done = torchrun(
-        "virtstain",
-        "train",
-        "--pairs",
-        pairs,
-        *FLAGS,
-        "--steps",
-        9,
-        "--precision",
-        "bf16",
-        "--out",
-        tmp_path / "m",
-        "--json",
-    )
+    options = "--steps", 9, "--precision", "bf16", "--out", tmp_path / "m", "--json"
+    done = torchrun("virtstain", "train", "--pairs", pairs, *FLAGS, *options)
     assert (json.loads(done.stdout)["resumed_steps"], done.stderr.count("Resuming")) == (2, 1)
     assert virtstain.load_model(tmp_path / "m").card.statistics == "model"
 
@@ -245,8 +233,8 @@ def test_training_starts_from_both_directions_of_a_model(trained, pairs, tmp_pat
 
 def test_unpaired_training_says_that_placement_is_unchecked(pair, tmp_path):
     sides = "--source", pair.he, "--target", pair.ihc
-    done = cli("train", *sides, "--out", tmp_path / "m", "--preset", "Paper", "--steps", 2, *FLAGS)
-    assert done.returncode == 0
+    done = run("train", *sides, "--out", tmp_path / "m", "--preset", "Paper", "--steps", 2, *FLAGS)
+    assert done.exit_code == 0
     assert "Marker placement is unchecked" in done.stderr
     card = virtstain.load_model(tmp_path / "m").card
     assert (card.statistics, card.caveat) == ("local", "Placement unchecked")

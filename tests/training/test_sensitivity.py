@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageEnhance
 
 import virtstain
-from tests.helpers import cli, tissue, worst, write_tiff
+from tests.helpers import run, tissue, worst, write_tiff
 from virtstain.errors import OutputError
 from virtstain.nets.pixels import to_input, to_pixels
 from virtstain.training.sensitivity import CHANGES
@@ -44,19 +44,8 @@ def test_the_error_is_the_mse_between_embeddings(tiny, tmp_path, norm):
 
 def test_the_command_compares_models_in_a_table_and_plots(tiny, small_slide, tmp_path):
     models = "--model", tiny["fixed"], tiny["instance"], "--model", "he-ck7-fast"
-    done = cli(
-        "sensitivity",
-        *models,
-        "--slides",
-        small_slide,
-        "--out",
-        tmp_path,
-        "--tiles",
-        3,
-        "--tile-size",
-        64,
-        "--json",
-    )
+    options = "--out", tmp_path, "--tiles", 3, "--tile-size", 64, "--json"
+    done = run("sensitivity", *models, "--slides", small_slide, *options)
     rows = list(csv.DictReader((tmp_path / "sensitivity.csv").read_text().splitlines()))
     assert {row["model"] for row in rows} == {"fixed", "instance", "he-ck7-fast"}
     assert [float(row["mse"]) for row in rows] == pytest.approx(
