@@ -16,6 +16,7 @@ from virtstain.cohort.station import Order, Station
 from virtstain.errors import OutputError, SlideError, UsageError
 from virtstain.files import Workspace
 from virtstain.inference.run import Run
+from virtstain.nets.integers import cpu_has_int8
 from virtstain.slides.readers.vendor import dicom_series
 
 
@@ -63,6 +64,16 @@ def test_bad_slides_are_named_and_only_they_are_redone(tiny, long_slide, tmp_pat
     assert (again["good"], again["blank"], len(again)) == (rows["good"], rows["blank"], 5)
     runs = [json.loads(path.read_text()) for path in (out / "records/runs").iterdir()]
     assert sorted(record["slides"]["no size"] for record in runs) == ["done", "failed"]
+
+
+@pytest.mark.skipif(not cpu_has_int8(), reason="needs a CPU with AVX-512 VNNI")
+def test_slides_that_share_the_cores_keep_their_own_pixels(tmp_path):
+    wide = np.tile(tissue(500, 40), (1, 22, 1))
+    given = [write_tiff(tmp_path / f"{n}.tif", wide[:, 100 * n :: (-1) ** n]) for n in range(4)]
+    run(given, tmp_path / "out", "he-ck7-fast", precision="int8")
+    for path in given:
+        alone = stain(path, path.with_suffix(".png"), "he-ck7-fast", precision="int8")
+        assert np.array_equal(load(tmp_path / f"out/{path.stem}.ome.tiff"), alone)
 
 
 @pytest.mark.parametrize("norm", ["fixed", "instance"])

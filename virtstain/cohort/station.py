@@ -1,11 +1,12 @@
-"""One device at work. Several slides are in hand at once, but only one is in the network."""
+"""One device at work. Several slides are in hand at once, and take turns in the network."""
 
+import copy
 import threading
 import time
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -63,6 +64,7 @@ class Station:
         self.stainer = make_stainer(model, options)
         # Always the same thread: cuDNN remembers its tuning by thread.
         self._network = ThreadPoolExecutor(1, "virtstain-network")
+        self._turn = threading.Lock()
         self._in_hand, self._stopped = threading.Semaphore(IN_HAND), threading.Event()
 
     def stop(self) -> None:
@@ -128,13 +130,6 @@ class Station:
     def _process(self, member: Member, tell: Callable[[Progress], None]) -> SlideRecord:
         started, waited = time.perf_counter(), 0.0
         regions = read_regions(member.annotations) if member.annotations else []
-
-        def stain(queued: float) -> float:
-            waited = time.perf_counter() - queued
-            tell(Progress("stain"))
-            run.stain(tell)
-            return waited
-
         with self.opened(member) as run:
             if member.annotations:
                 drawn = outlines([polygon for region in regions for polygon in region.polygons])
@@ -142,9 +137,23 @@ class Station:
             if not run.is_up_to_date(in_cohort=True):
                 tell(Progress("mask"))
                 run.prepare()
-                waited = self._network.submit(stain, time.perf_counter()).result()
+                waited = self._stain(run, tell)
             run.closing.close()
             return self._record(member, run, regions, started + waited)
+
+    def _stain(self, run: Run, tell: Callable[[Progress], None]) -> float:
+        """Returns the seconds that it waited for its turn."""
+        queued = time.perf_counter()
+        with ExitStack() as turn:
+            turn.enter_context(self._turn)
+            waited = time.perf_counter() - queued
+            tell(Progress("stain"))
+            if self.stainer.crew is None:
+                self._network.submit(run.stain, tell).result()
+            else:
+                run.stainer = copy.copy(run.stainer)
+                run.stain(tell, make_room=turn.close)
+        return waited
 
     def _record(self, member: Member, run: Run, regions: list[Region], started: float) -> SlideRecord:
         result, card, written = run.result, self.stainer.model.card, record_of(run.result.output)

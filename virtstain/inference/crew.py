@@ -12,6 +12,8 @@ from virtstain.threads import MAX_WORKERS, ahead
 
 T = TypeVar("T")
 R = TypeVar("R")
+Pace = Callable[[], None]
+"""A job calls this between its steps, to take its share of the cores and to be stopped."""
 
 
 class Crew:
@@ -19,35 +21,35 @@ class Crew:
 
     def __init__(self) -> None:
         self._cores = torch.get_num_threads()
-        self._busy: set[int] = set()
-        self._stopped = False
-
-    def pace(self) -> None:
-        """Jobs call this between steps, to take their share of the cores and to be stopped."""
-        if self._stopped:
-            raise CancelledError
-        if (share := max(self._cores // len(self._busy), 1)) != torch.get_num_threads():
-            torch.set_num_threads(share)
+        self._workers = min(self._cores, MAX_WORKERS)
+        self._places, self._busy = threading.Semaphore(self._workers), set[int]()
 
     @contextmanager
-    def working(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
-        """Like `ahead`. Leaving the context also stops the jobs that have started."""
+    def working(self, work: Callable[[T, Pace], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
+        """Like `ahead`, but leaving also stops the jobs that have started. Several callers can share it."""
+        stopped = threading.Event()
 
-        @torch.inference_mode()
+        def pace() -> None:
+            if stopped.is_set():
+                raise CancelledError
+            if (share := max(self._cores // len(self._busy), 1)) != torch.get_num_threads():
+                torch.set_num_threads(share)
+
         def job(item: T) -> R:
-            self._busy.add(threading.get_ident())
-            try:
-                return work(item)
-            finally:
-                self._busy.discard(threading.get_ident())
+            with self._places, torch.inference_mode():
+                self._busy.add(threading.get_ident())
+                try:
+                    pace()
+                    return work(item, pace)
+                finally:
+                    self._busy.discard(threading.get_ident())
 
-        workers = min(self._cores, MAX_WORKERS)
         try:
             # Room for small jobs to finish while a large one before them runs.
-            with ahead(job, items, workers, held=4 * workers) as results:
+            with ahead(job, items, self._workers, held=2 * self._workers) as results:
                 try:
                     yield results
                 finally:
-                    self._stopped = True
+                    stopped.set()
         finally:
             torch.set_num_threads(self._cores)  # each call above also set the default for new threads

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from virtstain.geometry import Box
-from virtstain.inference.crew import Crew
+from virtstain.inference.crew import Pace
 from virtstain.inference.stainers import Stainer, Window
 from virtstain.inference.transfer import Arriving
 from virtstain.nets.devices import running_on
@@ -34,6 +34,8 @@ class Task:
         return sum(core.clip(self.block).area for core in self.cores)
 
 
+Advance = Callable[[int], None]
+"""Is told of output pixels as they leave the network."""
 Results = list[tuple[Box, Arriving]]
 Stained = tuple[Task, list[Window], Results]
 Note = Callable[[Box, list[Window], Results, Pixels], str]
@@ -64,11 +66,29 @@ class Engine:
     def remaining(self, pyramid: Pyramid) -> list[Task]:
         return [task for task in self.tasks if not pyramid.has(self._on_canvas(task.block))]
 
-    def run(self, tasks: list[Task], pyramid: Pyramid, advance: Callable[[int], None]) -> None:
-        """`advance` is told of output pixels as they leave the network."""
-        (self._in_parallel if self._stainer.is_exact else self._in_turn)(tasks, pyramid, advance)
+    def run(
+        self, tasks: list[Task], pyramid: Pyramid, advance: Advance, make_room: Callable[[], None]
+    ) -> None:
+        """`make_room` is called if the stainer can start on another slide before this one is done."""
+        if self._stainer.crew is None:
+            self._in_turn(tasks, pyramid, advance)
+            return
 
-    def _in_turn(self, tasks: list[Task], pyramid: Pyramid, advance: Callable[[int], None]) -> None:
+        def stain(task: Task, pace: Pace) -> EncodedBlock:
+            windows = self._stainer.read(task.cores)
+            results = [result for window in windows for result in self._stainer.run(window, pace)]
+            return self._encode(pyramid, (task, windows, results))
+
+        def handed_out() -> Iterator[Task]:
+            yield from tasks
+            make_room()
+
+        with self._stainer.crew.working(stain, handed_out()) as blocks:
+            for task, block in zip(tasks, blocks, strict=True):
+                pyramid.commit(block)
+                advance(task.pixels)
+
+    def _in_turn(self, tasks: list[Task], pyramid: Pyramid, advance: Advance) -> None:
         with (
             ahead(self._stainer.read, (task.cores for task in tasks)) as blocks,
             Behind(partial(self._encode, pyramid), pyramid.commit) as writer,
@@ -80,19 +100,6 @@ class Engine:
                     results += self._stainer.run(window)
                     advance(window.core.clip(task.block).area)
                 writer.put((task, windows, results))
-
-    def _in_parallel(self, tasks: list[Task], pyramid: Pyramid, advance: Callable[[int], None]) -> None:
-        crew = Crew()
-
-        def stain(task: Task) -> EncodedBlock:
-            windows = self._stainer.read(task.cores)
-            results = [result for window in windows for result in self._stainer.run(window, crew.pace)]
-            return self._encode(pyramid, (task, windows, results))
-
-        with crew.working(stain, tasks) as blocks:
-            for task, block in zip(tasks, blocks, strict=True):
-                pyramid.commit(block)
-                advance(task.pixels)
 
     def _encode(self, pyramid: Pyramid, stained: Stained) -> EncodedBlock:
         task, windows, results = stained

@@ -1,7 +1,7 @@
 """One slide, from its file to a closed pyramid."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -135,7 +135,7 @@ class Run:
         self.stainer.begin(self.slide, self.view)
         return Engine(self.stainer, self.area, self.mask, self.canvas, self._inspector.note)
 
-    def stain(self, progress: OnProgress) -> None:
+    def stain(self, progress: OnProgress, make_room: Callable[[], None] = lambda: None) -> None:
         pyramid = self.closing.enter_context(self.output.open(self.canvas, self._write_preview))
         engine = self.plan()
         tasks = engine.remaining(pyramid)
@@ -148,7 +148,7 @@ class Run:
             progress(Progress("stain", done, total))
 
         advance(0)
-        engine.run(tasks, pyramid, advance)
+        engine.run(tasks, pyramid, advance, make_room)
         progress(Progress("finish", total, total))
         quality = self._inspector.verdict(pyramid.notes.values())
         pyramid.relabel(self.canvas.provenance.model_copy(update={"quality": quality}))

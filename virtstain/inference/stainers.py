@@ -1,7 +1,7 @@
 """The three ways to get normalisation statistics, behind one interface for the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from virtstain.errors import DeviceError, SlideError, UsageError
 from virtstain.geometry import Box
+from virtstain.inference.crew import Crew, Pace
 from virtstain.inference.eight_bits import FP8, INT8, in_8_bits
 from virtstain.inference.local import CellStatistics, Tiles
 from virtstain.inference.options import InferOptions, Statistics
@@ -51,15 +52,12 @@ class Stainer(ABC):
 
     statistics: Statistics
     view: View
+    crew: Crew | None = None
+    """Where no bit depends on the number of threads. Then copies of the stainer can work side by side."""
 
     def __init__(self, model: Model, target: Target) -> None:
         self.model, self.target = model, target
         self.precision, self.transfer = precision_of(target), Transfer(target.device)
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether no bit depends on the number of threads."""
-        return self.precision == INT8
 
     def begin(self, slide: Slide, view: View) -> None:
         self.view = view
@@ -76,7 +74,7 @@ class Stainer(ABC):
     def _window(self, core: Box) -> Window: ...
 
     @abstractmethod
-    def run(self, window: Window, pace: Callable[[], None] = lambda: None) -> Iterator[tuple[Box, Arriving]]:
+    def run(self, window: Window, pace: Pace = lambda: None) -> Iterator[tuple[Box, Arriving]]:
         """Results that together cover the core, each with the box that it holds.
 
         `pace` is called between steps.
@@ -111,6 +109,7 @@ class FoldedStainer(Stainer):
         fold = self.statistics == Statistics.MODEL
         if fold and (net := in_8_bits(model, target, options.precision)):
             self._net, self.precision = net, options.precision or INT8
+            self.crew = Crew() if self.precision == INT8 else None
         else:
             self._net = FastGenerator(Builder(model.generator, target, layout_for(target.device), fold))
         margin = self._net.margin
@@ -145,7 +144,7 @@ class FoldedStainer(Stainer):
         seen = core.grow(self._net.margin)
         return Window(core, seen, self.transfer.stage(self.view.read(seen, "reflect")))
 
-    def run(self, window: Window, pace: Callable[[], None] = lambda: None) -> Iterator[tuple[Box, Arriving]]:
+    def run(self, window: Window, pace: Pace = lambda: None) -> Iterator[tuple[Box, Arriving]]:
         waiting = [window.core]
         while waiting:
             core, *rest = self._cut(waiting.pop())
@@ -242,7 +241,7 @@ class TileStainer(Stainer):
         seen = _box(self._columns[range(core.x, core.right)], self._rows[range(core.y, core.bottom)])
         return Window(core, seen, self.transfer.stage(self.view.read(seen)))
 
-    def run(self, window: Window, pace: Callable[[], None] = lambda: None) -> Iterator[tuple[Box, Arriving]]:
+    def run(self, window: Window, pace: Pace = lambda: None) -> Iterator[tuple[Box, Arriving]]:
         try:
             head = self._net(self.transfer.send(window.pixels)[None])
         except (RuntimeError, MemoryError) as error:
