@@ -23,8 +23,9 @@ from virtstain.errors import UsageError
 from virtstain.inference import eight_bits
 from virtstain.nets import integers
 from virtstain.nets.fast import FastGenerator
+from virtstain.nets.int8 import IntegerBuilder
 from virtstain.nets.kernels import Target
-from virtstain.nets.layouts import CACHED, Builder, IntegerBuilder
+from virtstain.nets.layouts import CACHED, Builder
 from virtstain.nets.pixels import to_input, to_pixels
 from virtstain.nets.ranges import measure_ranges
 

@@ -9,8 +9,8 @@ from virtstain.nets.colours import jitter_stains, paint
 from virtstain.nets.devices import running_on
 from virtstain.nets.fast import FastGenerator
 from virtstain.nets.fp8 import Fp8Builder
+from virtstain.nets.int8 import IntegerBuilder
 from virtstain.nets.kernels import Target
-from virtstain.nets.layouts import IntegerBuilder
 from virtstain.nets.pixels import head_to_pixels, to_input, to_pixels
 from virtstain.nets.ranges import measure_ranges
 from virtstain.nets.student import Network
