@@ -174,7 +174,8 @@ def test_an_earlier_releases_output_is_up_to_date_until_its_slide_changes(tiny, 
         earlier.setattr("virtstain.inference.run.__version__", "0.1.0")
         earlier.setattr("virtstain.inference.run.Provenance", partial(Provenance, software="virtstain 0.1.0"))
         run_infer(slide, out, tiny["fixed"], precision="fp16")
-    assert run_infer(slide, out, tiny["fixed"], precision=None).status == "up-to-date"
+    again = run_infer(slide, out, tiny["fixed"], precision=None)
+    assert (again.status, again.precision) == ("up-to-date", "fp16")
     with pytest.raises(OutputError, match="--overwrite"):
         run_infer(slide, out, tiny["fixed"], precision="fp32")
     slide.touch()

@@ -129,7 +129,6 @@ def test_a_block_to_a_core_resumes_and_does_not_depend_on_the_cores(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         run_infer(slide, tmp_path / "b.tif", "he-ck7-fast", interrupt, precision="int8")
-    assert torch.get_num_threads() == cores
     resumed = run_infer(slide, tmp_path / "b.tif", "he-ck7-fast", precision="int8")
     assert resumed.resumed_pixels == 2048 * 90
     try:

@@ -70,6 +70,8 @@ class Station:
     def stop(self) -> None:
         """Slides in hand keep their finished blocks, and end."""
         self._stopped.set()
+        if self.stainer.crew is not None:
+            self.stainer.crew.dismiss()
 
     def process(
         self, member: Member, progress: Callable[[Member, Progress], None] | None = None

@@ -8,21 +8,29 @@ from typing import TypeVar
 
 import torch
 
+from virtstain.geometry import ceil_div
 from virtstain.threads import MAX_WORKERS, ahead
 
 T = TypeVar("T")
 R = TypeVar("R")
 Pace = Callable[[], None]
 """A job calls this between its steps, to take its share of the cores and to be stopped."""
+_AT_WORK: list[int] = []
+"""The cores of each caller that is working. Meanwhile torch tells new threads the last job's share."""
 
 
 class Crew:
     """Cores with no job of their own help the others, so results must not depend on the threads."""
 
     def __init__(self) -> None:
-        self._cores = torch.get_num_threads()
-        self._workers = min(self._cores, MAX_WORKERS)
+        self._cores = max(_AT_WORK, default=0) or torch.get_num_threads()
+        self._workers = self._cores // ceil_div(self._cores, MAX_WORKERS)
+        self._dismissed = False
         self._places, self._busy = threading.Semaphore(self._workers), set[int]()
+
+    def dismiss(self) -> None:
+        """Stop every caller's jobs, for good."""
+        self._dismissed = True
 
     @contextmanager
     def working(self, work: Callable[[T, Pace], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
@@ -30,7 +38,7 @@ class Crew:
         stopped = threading.Event()
 
         def pace() -> None:
-            if stopped.is_set():
+            if stopped.is_set() or self._dismissed:
                 raise CancelledError
             if (share := max(self._cores // len(self._busy), 1)) != torch.get_num_threads():
                 torch.set_num_threads(share)
@@ -44,6 +52,7 @@ class Crew:
                 finally:
                     self._busy.discard(threading.get_ident())
 
+        _AT_WORK.append(self._cores)
         try:
             # Room for small jobs to finish while a large one before them runs.
             with ahead(job, items, self._workers, held=2 * self._workers) as results:
@@ -52,4 +61,5 @@ class Crew:
                 finally:
                     stopped.set()
         finally:
-            torch.set_num_threads(self._cores)  # each call above also set the default for new threads
+            torch.set_num_threads(self._cores)
+            _AT_WORK.remove(self._cores)

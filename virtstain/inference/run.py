@@ -120,7 +120,12 @@ class Run:
                 "It was stained before the model was calibrated. --overwrite stains and checks it again.",
             )
         self.result = replace(
-            self.result, status="up-to-date", preview=None, quality=found.quality, warnings=warnings
+            self.result,
+            status="up-to-date",
+            precision=str(found.settings["precision"]),
+            preview=None,
+            quality=found.quality,
+            warnings=warnings,
         )
         return True
 

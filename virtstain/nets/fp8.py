@@ -20,8 +20,10 @@ _HEADROOM = 16
 
 
 def has_fp8(device: torch.device) -> bool:
-    is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
-    return is_recent and find_spec("triton") is not None
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return (
+        is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9) and find_spec("triton") is not None
+    )
 
 
 class Fp8Builder(Builder):
