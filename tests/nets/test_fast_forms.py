@@ -13,7 +13,7 @@ from virtstain.nets.fast import FastGenerator
 from virtstain.nets.field import FieldNormaliser
 from virtstain.nets.kernels import Target
 from virtstain.nets.layouts import CACHED, MATRIX_UNITS, Builder
-from virtstain.nets.pixels import to_exact_input, to_input, to_pixels
+from virtstain.nets.pixels import head_to_pixels, to_exact_input, to_input, to_pixels
 from virtstain.nets.stages import Place
 
 CPU = Target(torch.device("cpu"), torch.float32)
@@ -91,3 +91,11 @@ def test_every_grey_level_survives_bfloat16():
     levels = torch.arange(256, dtype=torch.uint8).view(1, 1, 256, 1)
     assert torch.equal(to_exact_input(levels, torch.bfloat16).float(), to_exact_input(levels, torch.float32))
     assert torch.equal(to_pixels(to_input(levels)), levels)
+
+
+def test_a_heads_pixels_do_not_depend_on_where_its_rows_end():
+    edges = torch.atanh((torch.arange(1.0, 256) - 128) / 127.5)  # where one grey level turns into the next
+    head = (edges + 1e-7 * torch.arange(-20, 20)[:, None]).view(1, 1, 1, -1)
+    whole = head_to_pixels(head)
+    assert torch.equal(whole, torch.cat([head_to_pixels(part) for part in head.split(7, 3)], 2))
+    assert (whole.int() - to_pixels(head.tanh())).abs().max() <= 1

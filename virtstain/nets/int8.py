@@ -22,8 +22,7 @@ class IntegerBuilder(Builder):
     """The residual stream stays float32, so its rounding does not add up."""
 
     def __init__(self, generator: Network, ranges: Ranges, layout: Layout = CACHED) -> None:
-        # Bytes and float32 together take about as much of the cache as a format of 16 bits.
-        super().__init__(generator, Target(torch.device("cpu"), torch.int16), layout)
+        super().__init__(generator, Target(torch.device("cpu"), torch.float32), layout)
         self.ranges = ranges
         self.owed = -ranges.stream_zero
 

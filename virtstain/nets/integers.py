@@ -63,10 +63,7 @@ def convolution(weight: Tensor, bias: Tensor, stride: int, relu: bool, usual: Te
 
 
 def _rounded(weight: Tensor) -> Tensor:
-    """To nearest, but for the fewest changes that keep each kernel's sum: neighbouring pixels are alike.
-
-    That is worth about 10 dB.
-    """
+    """To nearest, but for the fewest changes that keep each kernel's sum: neighbouring pixels are alike."""
     whole = weight.round()
     errors = (weight - whole).flatten(2)
     missing = errors.sum(2, keepdim=True).round()

@@ -23,8 +23,9 @@ def to_pixels(output: Tensor) -> Tensor:
 
 
 def head_to_pixels(head: Tensor) -> Tensor:
-    """`to_pixels(head.tanh())`, by the sigmoid, which is several times as fast."""
-    return to_bytes((head.float() * 2).sigmoid_().mul_(255).add_(0.5)).permute(0, 2, 3, 1)
+    """`to_pixels(head.tanh())`, but faster. `sigmoid` would round differently at the end of a row."""
+    share = (head.float() * -2).exp_().add_(1).reciprocal_()
+    return to_bytes(share.mul_(255).add_(0.5)).permute(0, 2, 3, 1)
 
 
 def to_bytes(x: Tensor) -> Tensor:
