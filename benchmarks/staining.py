@@ -11,7 +11,7 @@ import torch
 import virtstain
 from benchmarks.harness import Bench
 from benchmarks.inputs import random_model, scan
-from benchmarks.limits import peak_flops
+from benchmarks.limits import flops_a_pixel, peak_flops
 from virtstain.inference.stainers import FoldedStainer, Window
 from virtstain.inference.transfer import Arriving
 from virtstain.nets.architecture import Architecture
@@ -23,7 +23,6 @@ from virtstain.nets.integers import cpu_has_int8
 from virtstain.nets.pixels import to_input, to_pixels
 
 WINDOW, OVERLAP = 512, 128
-FLOP_PER_PIXEL = 1.07e6
 
 
 def run(bench: Bench) -> None:
@@ -33,7 +32,9 @@ def run(bench: Bench) -> None:
     instance = random_model(bench.folder / "instance", Architecture())
 
     bench.report(
-        "Limit of direct convolution at the peak rate", peak_flops(bench) / FLOP_PER_PIXEL / 1e6, "MP/s"
+        "Limit of direct convolution at the peak rate",
+        peak_flops(bench) / flops_a_pixel("he-ck7") / 1e6,
+        "MP/s",
     )
     paper = _script(bench, batch=1, tuned=False)
     bench.report("The paper's recipe", paper, "MP/s")
@@ -49,7 +50,7 @@ def run(bench: Bench) -> None:
             "virtstain in FP8", file_to_file(replace(bench, precision="fp8"), slide, "he-ck7"), "MP/s", 600
         )
     elif not gpu and bench.precision is None and cpu_has_int8():
-        bench.report("  the limit in int8", peak_flops(bench, "int8") / FLOP_PER_PIXEL / 1e6, "MP/s")
+        bench.report("  the limit in int8", peak_flops(bench, "int8") / flops_a_pixel("he-ck7") / 1e6, "MP/s")
         floats = replace(bench, precision=precision_of(bench.target))
         bench.report(f"virtstain in {floats.precision}", file_to_file(floats, slide, "he-ck7"), "MP/s")
     local = file_to_file(bench, slide, instance)
