@@ -20,7 +20,7 @@ NOT_RUN = {
     ". .venv/bin/activate",
     "pip install .",
     "pip install '.[classify]'",
-    ".venv/bin/pip install -e '.[test]'",
+    ".venv/bin/pip install -c requirements-lock.txt -e '.[test]'",
     ".venv/bin/pytest",
 }
 DOWNLOAD = "curl -LO https://openslide.cs.cmu.edu/download/openslide-testdata/Aperio/CMU-1-Small-Region.svs"
