@@ -4,6 +4,8 @@ from .cohort.options import CohortOptions as CohortOptions
 from .cohort.planning import plan_cohort as plan_cohort
 from .cohort.run import infer_cohort as infer_cohort
 from .errors import VirtstainError as VirtstainError
+from .evaluation.labelled import evaluate_labels as evaluate_labels
+from .evaluation.labelled import evaluate_labels_table as evaluate_labels_table
 from .evaluation.options import EvalOptions as EvalOptions
 from .evaluation.run import evaluate as evaluate
 from .evaluation.run import evaluate_table as evaluate_table
@@ -20,6 +22,7 @@ from .registration.run import RegisterOptions as RegisterOptions
 from .registration.run import register as register
 from .registration.storage import load_transform as load_transform
 from .reports.evaluation import save_report as save_report
+from .reports.labelled import save_labels_report as save_labels_report
 from .reports.stypath import save_stypath_report as save_stypath_report
 from .slides.samples.specimen import Specimen as Specimen
 from .slides.samples.study import write_study as write_study

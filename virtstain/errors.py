@@ -21,6 +21,10 @@ class NoHeaderError(TableError):
     """No row of a table names the columns that are needed."""
 
 
+class EmptyLabelsError(SlideError):
+    """A mask or GeoJSON file labels nothing."""
+
+
 class ModelError(VirtstainError):
     """A model or checkpoint cannot be read or used."""
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 import virtstain
-from virtstain.cli.options import Json, Overwrite, OwnMpp, SlideMpp, Verbose, options_from
+from virtstain.cli.options import Json, Overwrite, OwnMpp, Positive, SlideMpp, Verbose, options_from
 from virtstain.cli.shell import SOME_FAILED, print_json, print_table, reporting, say, warn
 from virtstain.errors import UsageError
 from virtstain.evaluation.options import EvalOptions
@@ -19,6 +19,14 @@ def evaluate(
     real: Annotated[
         Path | None, Option(metavar="PATH", help="The real IHC section, or a folder of them.")
     ] = None,
+    labels: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH",
+            help="In place of --real: a mask or QuPath GeoJSON of the H&E, or a folder of them.",
+        ),
+    ] = None,
+    positive: Positive = None,
     virtual: Annotated[
         list[Path] | None,
         Option(metavar="PATH", help="The virtual slide or folder. Repeat it to compare models."),
@@ -28,7 +36,8 @@ def evaluate(
         Option(metavar="PATH", help="The H&E slide or folder: it is registered, and is the control."),
     ] = None,
     pairs: Annotated[
-        Path | None, Option(metavar="CSV", help="A CSV with real and virtual; optionally source and patient.")
+        Path | None,
+        Option(metavar="CSV", help="A CSV with virtual, and real or labels; optionally source and patient."),
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A folder for the report, JSON and CSV.")] = None,
     no_register: Annotated[bool, Option("--no-register", help="The images are already aligned.")] = False,
@@ -51,33 +60,94 @@ def evaluate(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Score a virtual stain against the real section.
+    """Score a virtual stain against the real section, or against labels.
 
-    Give --real and --virtual, or --pairs. The sections are registered first.
+    Give --virtual with --real or --labels, or give --pairs. A real section is registered first.
     """
     with reporting(verbose):
-        from virtstain.cli.progress import pixel_progress
-        from virtstain.reports.evaluation import check_folder
+        from virtstain.evaluation.cases import lists_labels
 
         options = options_from(
-            EvalOptions, locals(), register=not no_register, chromogens=tuple(chromogen or ())
+            EvalOptions,
+            locals(),
+            register=not no_register,
+            chromogens=tuple(chromogen or ()),
+            positive=tuple(positive or ()),
         )
-        if out is not None:
-            check_folder(out, overwrite)
-        with pixel_progress() as show:
-            if pairs and not (real or virtual or source):
-                evaluation = virtstain.evaluate_table(pairs, options, progress=show)
-            elif real and virtual and not pairs:
-                evaluation = virtstain.evaluate(real, virtual, source, options, progress=show)
-            else:
-                raise UsageError("Give either --real and --virtual, or --pairs.")
-        _print(evaluation.summary, json)
+        is_table = pairs and not (real or labels or virtual or source)
+        if not (is_table or (virtual and not pairs and bool(real) != bool(labels))):
+            raise UsageError("Give either --real and --virtual, or --labels and --virtual, or --pairs.")
+        is_labelled = labels or (pairs and lists_labels(pairs))
+        against = _against_labels if is_labelled else _against_sections
+        truth = real or labels or pairs
+        assert truth is not None
+        has_failures = against(truth, virtual or [], source, options, out, overwrite, json)
         if out is None:
             say("--out DIR saves these scores, with a report in pictures.")
-        else:
-            say(f"Report: {virtstain.save_report(evaluation, out, overwrite)}", "green")
-    if evaluation.failed:
+    if has_failures:
         raise Exit(SOME_FAILED)
+
+
+def _against_sections(
+    real: Path,
+    virtual: list[Path],
+    source: Path | None,
+    options: EvalOptions,
+    out: Path | None,
+    overwrite: bool,
+    json: bool,
+) -> bool:
+    """Without `virtual`, `real` is a table. Returns whether a case failed."""
+    from virtstain.cli.progress import pixel_progress
+    from virtstain.reports.evaluation import check_folder
+
+    if out is not None:
+        check_folder(out, overwrite)
+    with pixel_progress() as show:
+        if virtual:
+            evaluation = virtstain.evaluate(real, virtual, source, options, progress=show)
+        else:
+            evaluation = virtstain.evaluate_table(real, options, progress=show)
+    _print(evaluation.summary, json)
+    if out is not None:
+        say(f"Report: {virtstain.save_report(evaluation, out, overwrite)}", "green")
+    return bool(evaluation.failed)
+
+
+def _against_labels(
+    labels: Path,
+    virtual: list[Path],
+    source: Path | None,
+    options: EvalOptions,
+    out: Path | None,
+    overwrite: bool,
+    json: bool,
+) -> bool:
+    """Without `virtual`, `labels` is a table. Returns whether a case failed."""
+    from virtstain.cli.progress import pixel_progress
+    from virtstain.reports.evaluation import check_folder
+    from virtstain.reports.labelled import FILES, METHOD, score_table
+
+    if out is not None:
+        check_folder(out, overwrite, FILES)
+    with pixel_progress() as show:
+        if virtual:
+            evaluation = virtstain.evaluate_labels(labels, virtual, source, options, progress=show)
+        else:
+            evaluation = virtstain.evaluate_labels_table(labels, options, progress=show)
+    if json:
+        print_json(evaluation.summary)
+    else:
+        header, *rows = score_table(evaluation.summary["models"])
+        print_table(rows, header)
+    say(METHOD)
+    warn(
+        *evaluation.warnings,
+        *(f"{name} was not scored: {cause}" for name, cause in evaluation.failed.items()),
+    )
+    if out is not None:
+        say(f"Report: {virtstain.save_labels_report(evaluation, out, overwrite)}", "green")
+    return bool(evaluation.failed)
 
 
 def _print(summary: dict[str, Any], json: bool) -> None:

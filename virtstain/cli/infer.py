@@ -26,6 +26,10 @@ def infer(
         Path, Option(metavar="PATH", help="A .ome.tiff, .tiff, .ome.zarr or .png file, or a folder.")
     ],
     model: ModelName = None,
+    marker_map: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="Also write the marker's probability: a file, or a folder for a cohort."),
+    ] = None,
     slide_mpp: SlideMpp = None,
     region: Annotated[
         str | None,
@@ -139,6 +143,8 @@ def _stain_one(slide: Path, out: Path, options: InferOptions, model: str | None,
 
 
 def _summarise(result: InferResult) -> None:
+    from virtstain.slides.provenance import FLAG_MEANINGS
+
     size = f"{result.width} x {result.height} px at {result.mpp:.4g} µm/px"
     if result.status == "up-to-date":
         say(f"{result.output} already exists, from the same slide and settings. --overwrite stains it again.")
@@ -152,6 +158,8 @@ def _summarise(result: InferResult) -> None:
             f"{result.device}, {result.precision}, {result.statistics} statistics)"
             + (f", resumed after {resumed:,.1f} MP" if resumed else "")
         )
+    if result.marker_map is not None:
+        say(f"Marker map: {result.marker_map}")
     if result.preview is not None:
         say(f"Preview: {result.preview}")
     if (quality := result.quality) is not None and quality.verdict != "no-tissue":
@@ -161,6 +169,10 @@ def _summarise(result: InferResult) -> None:
             if share is None
             else f"{share:.0%} of the judged tissue is unfamiliar"
         )
+        if quality.uncertain_share is not None:
+            familiar += f", and the marker is uncertain in {quality.uncertain_share:.0%}"
         say(f"Checks: {quality.verdict}{flags}; {familiar}.", "red" if flags else None)
+        for flag in quality.flags:
+            say(FLAG_MEANINGS[flag], "red")
     warn(*result.warnings)
     say(f"Synthetic image by {result.model}. {result.caveat}. Not for diagnosis.", "yellow")

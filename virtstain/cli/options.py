@@ -23,7 +23,11 @@ Seed = Annotated[int, Option(metavar="N", help="Decides every random choice.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda, cuda:N or mps.", show_default="the best")]
 ModelName = Annotated[
     str | None,
-    Option(metavar="NAME|DIR", help="A built-in model or a model's folder.", show_default="he-ck7"),
+    Option(metavar="NAME|DIR", help="A built-in model or a model's folder.", show_default="he-panck"),
+]
+Positive = Annotated[
+    list[str] | None,
+    Option(metavar="CLASS|VALUE", help="A QuPath class or mask value that carries the marker. Repeatable."),
 ]
 Precision = Annotated[
     str | None,

@@ -8,8 +8,18 @@ from typer import Option
 
 import virtstain
 from virtstain.cli import learning
-from virtstain.cli.options import Device, Json, OwnMpp, Precision, Seed, SlideMpp, Verbose, options_from
-from virtstain.cli.shell import reporting, warn_on_cpu
+from virtstain.cli.options import (
+    Device,
+    Json,
+    OwnMpp,
+    Positive,
+    Precision,
+    Seed,
+    SlideMpp,
+    Verbose,
+    options_from,
+)
+from virtstain.cli.shell import reporting
 from virtstain.training.options import Preset, TrainOptions
 
 
@@ -27,14 +37,35 @@ def train(
     ] = None,
     pairs: Annotated[
         Path | None,
-        Option(metavar="CSV", help="Serial sections: columns source and target; optionally patient."),
+        Option(metavar="CSV", help="Columns source, and labels or target (a serial section)."),
     ] = None,
     aligned: Annotated[
         bool, Option("--aligned", help="Pairs already lie on each other. Without --pairs, names pair them.")
     ] = False,
     preset: Annotated[
-        Preset, Option(case_sensitive=False, help="The recipe. All but tiny are sized for a GPU.")
-    ] = Preset.DEFAULT,
+        Preset | None,
+        Option(
+            case_sensitive=False,
+            help="The recipe. marker and tiny suit a CPU.",
+            show_default="marker with labels, else default",
+        ),
+    ] = None,
+    positive: Positive = None,
+    nuclear: Annotated[
+        bool, Option("--nuclear", help="For the marker preset: the marker is in nuclei.")
+    ] = False,
+    painter: Annotated[
+        str | None,
+        Option(
+            metavar="NAME|DIR|new",
+            help="For the marker preset: the painter to start from.",
+            show_default="--init's, or he-panck's",
+        ),
+    ] = None,
+    painter_steps: Annotated[int | None, Option(metavar="N", help="How long the painter trains.")] = None,
+    encoder_weights: Annotated[
+        Path | None, Option(metavar="FILE", help="ImageNet's ResNet-18, in place of a download.")
+    ] = None,
     mpp: Annotated[
         float | None,
         Option(metavar="X", help="The model's microns per pixel.", show_default="1, or the tiles'"),
@@ -88,11 +119,13 @@ def train(
     """Train a model on your own slides or tiles. For several GPUs: torchrun ... -m virtstain train."""
     with reporting(verbose, learning.RESUMABLE):
         options = options_from(
-            TrainOptions, locals(), holdout=learning.holdout_box(holdout), chromogens=tuple(chromogen or ())
+            TrainOptions,
+            locals(),
+            holdout=learning.holdout_box(holdout),
+            chromogens=tuple(chromogen or ()),
+            positive=tuple(positive or ()),
         )
         is_first = os.environ.get("RANK", "0") == "0"  # of torchrun's processes
-        if is_first and preset != Preset.TINY and steps is None:
-            warn_on_cpu(device, f"On a CPU, --preset {preset} can take days. --preset tiny takes minutes.")
         with learning.showing_events() as listen:
             result = virtstain.train(source, target, out=out, pairs=pairs, options=options, progress=listen)
         if is_first:

@@ -8,7 +8,7 @@ import numpy as np
 from virtstain.cohort.records import Areas
 from virtstain.geometry import Box
 from virtstain.inference.run import Run
-from virtstain.metrics.markers import GRAIN, THRESHOLD, Unmixer, tissue_in
+from virtstain.metrics.markers import GRAIN, THRESHOLD, Unmixer, over_whole_cells, tissue_in
 from virtstain.registration.resample import resample
 from virtstain.registration.warp import Scaling
 from virtstain.slides.geojson import Polygon, Region, bounding_box
@@ -60,9 +60,10 @@ def measure_areas(run: Run, regions: Sequence[Region]) -> tuple[Areas, ...]:
                 return counts
             layers = tissue[..., None]
             if unmix is not None:
-                layers = np.dstack(
-                    (tissue, layers & (unmix(view.read(chunk), glass[1], grain=1) > THRESHOLD))
-                )
+                amounts = unmix(view.read(wide), glass[1], grain=1)
+                if card.architecture.family == "marker":
+                    amounts = over_whole_cells(amounts)  # as in its marker map
+                layers = np.dstack((tissue, layers & (amounts[chunk.within(wide)] > THRESHOLD)))
             counts[0] = [np.count_nonzero(layers[..., n]) for n in range(layers.shape[2])]
             for number, (polygons, box) in enumerate(zip(shapes, boxes, strict=True), 1):
                 if (part := box.clip(chunk)).area:

@@ -139,7 +139,7 @@ def _trial(whole: Run) -> tuple[float, float]:
             for start, index in zip((x, y), cv2.minMaxLoc(density)[3], strict=True)
         )
     region = whole.view.to_base(Box(max(x, area.x), max(y, area.y), side, side).clip(area))
-    options = replace(whole.options, region=region, overwrite=True, preview=False)
+    options = replace(whole.options, region=region, marker_map=None, overwrite=True, preview=False)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / f"trial.{whole.output.format}"
         for _ in range(1 if device == "cpu" else 2):  # a GPU tunes its kernels the first time

@@ -17,7 +17,7 @@ from virtstain.slides.slide import record_of
 from virtstain.tables import name_key
 
 Status = Literal["done", "no-tissue", "up-to-date", "failed", "pending"]
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Areas(Record):
@@ -32,7 +32,8 @@ class Areas(Record):
 
 
 class SlideRecord(Record):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    """Version 2 adds the checks of the marker family to `quality`."""
     name: str
     source: str
     patient: str = ""

@@ -11,6 +11,7 @@ from virtstain.cohort.station import Order
 from virtstain.errors import SlideError, UsageError
 from virtstain.files import Paths, StrPath, as_paths
 from virtstain.geometry import Box
+from virtstain.inference.inputs import require_marker_branch
 from virtstain.inference.options import InferOptions
 from virtstain.modelstore.model import Model, as_model
 from virtstain.nets.devices import device_names
@@ -65,14 +66,23 @@ def set_up(
     devices = [] if cohort.scheduler else device_names(options.device)
     region = options.region if isinstance(options.region, Box | None) else Path(options.region).absolute()
     device = devices[0] if devices else options.device
+    maps = None if options.marker_map is None else Path(options.marker_map).absolute()
+    if maps is not None and has_image_suffix(maps) and len(members) > 1:
+        raise UsageError(
+            f"--marker-map {options.marker_map} is a file's name, but several slides need a folder."
+        )
+    if maps is not None and maps.resolve() == folder.resolve():
+        raise UsageError("--marker-map and --out are the same folder. Give the maps one of their own.")
     order = Order(
         folder,
-        replace(options, mask=bool(options.mask), region=region, device=device),
+        replace(options, mask=bool(options.mask), region=region, device=device, marker_map=maps),
         cohort.fallback_mpp,
         only,
     )
     _refuse_overlaps(members, order)
     loaded = as_model(model)
+    if maps is not None:
+        require_marker_branch(loaded.card)
     return Setup(members, [m for m in members if cohort.is_in_shard(m.key)], loaded, order, devices, warnings)
 
 
@@ -84,10 +94,11 @@ def _refuse_overlaps(members: list[Member], order: Order) -> None:
     records = Records(order.out)
     for member in members:
         output, earlier = order.output(member), records.read(member.name)
-        if name_key(str(output.resolve())) in inputs:
-            raise UsageError(
-                f"The output of {member.path} would replace the input {output}. Choose another --out."
-            )
+        for option, path in (("--out", output), ("--marker-map", order.marker_map(member))):
+            if path is not None and name_key(str(path.resolve())) in inputs:
+                raise UsageError(
+                    f"The output of {member.path} would replace the input {path}. Choose another {option}."
+                )
         if (
             earlier
             and earlier.source != str(member.path)

@@ -27,7 +27,7 @@ from virtstain.slides.encoding import picture_bytes
 from virtstain.slides.geojson import Region, outlines, read_regions, refuse_cropped
 from virtstain.slides.provenance import Quality
 from virtstain.slides.slide import open_slide, record_of
-from virtstain.slides.writers.formats import Format
+from virtstain.slides.writers.formats import Format, has_image_suffix
 
 IN_HAND = 3
 """One slide is being prepared, one stained and one closed."""
@@ -47,6 +47,13 @@ class Order:
 
     def output(self, member: Member) -> Path:
         return self.only or self.out / f"{member.name}.{self.options.format or Format.OME_TIFF}"
+
+    def marker_map(self, member: Member) -> Path | None:
+        """In a folder, it has the name of the slide's output."""
+        if self.options.marker_map is None:
+            return None
+        given = Path(self.options.marker_map)
+        return given if has_image_suffix(given) else given / self.output(member).name
 
 
 def failure(member: Member, error: BaseException) -> SlideRecord:
@@ -118,9 +125,10 @@ class Station:
                     f"{slide.path} {slide.mpp_origin}. Pass --fallback-mpp (0.25 for most 40x scans, 0.5 "
                     "for 20x), or list the slides in a CSV with the columns slide and mpp."
                 )
-            with slide_run(
-                slide, path, self.stainer, replace(options, mask=member.mask or options.mask)
-            ) as run:
+            own = replace(
+                options, mask=member.mask or options.mask, marker_map=self._order.marker_map(member)
+            )
+            with slide_run(slide, path, self.stainer, own) as run:
                 recorded = slide.recorded_mpp()[0]
                 if member.mpp is None and recorded and abs(slide.mpp / recorded - 1) > 0.05:
                     warning = (

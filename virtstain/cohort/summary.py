@@ -9,11 +9,18 @@ from virtstain.cohort.members import Member
 from virtstain.cohort.records import Areas, Records, SlideRecord
 from virtstain.files import protect, refuse_existing, write_whole, writing
 from virtstain.reports.pages import render_page
+from virtstain.slides.provenance import FLAG_MEANINGS
 from virtstain.tables import is_table, name_key, write_table
 
 SUMMARY, REGIONS, PAGE = "summary.csv", "regions.csv", "report.html"
 MOST_PICTURES = 300
-_SCORES = ("unfamiliar_share", "stain_on_glass", "brightness_correlation", "structure_kept")
+_SCORES = (
+    "unfamiliar_share",
+    "stain_on_glass",
+    "brightness_correlation",
+    "structure_kept",
+    "uncertain_share",
+)
 
 
 def claim_folder(out: Path, inputs: Sequence[Path], overwrite: bool) -> None:
@@ -52,7 +59,8 @@ def summarise(out: Path, listed: Sequence[Member]) -> None:
         ]
         _write_rows(out / REGIONS, regions)
         worst = sorted(by_name, key=lambda slide: slide.concern)
-        write_whole(out / PAGE, render_page("cohort.html", slides=worst, most_pictures=MOST_PICTURES))
+        page = render_page("cohort.html", slides=worst, most_pictures=MOST_PICTURES, meanings=FLAG_MEANINGS)
+        write_whole(out / PAGE, page)
 
 
 def _write_rows(path: Path, rows: Sequence[dict[str, object]]) -> None:

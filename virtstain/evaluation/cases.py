@@ -1,15 +1,19 @@
 """Which real section goes with which virtual slides: from paths, from folders, or from a table."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
-from virtstain.errors import SlideError, TableError, UsageError
+from virtstain.errors import NoHeaderError, SlideError, TableError, UsageError
 from virtstain.evaluation.options import EvalOptions
 from virtstain.slides.finding import is_collection, is_slide_name
+from virtstain.slides.labels import is_labels_name
 from virtstain.slides.writers.formats import stem_of
 from virtstain.tables import PATIENT_COLUMNS, Row, name_key, numbered, read_table
+
+Truth = Literal["real", "labels"]
 
 CONTROL = "source (untranslated)"
 _MPP_COLUMNS = ("slide_mpp", "real_mpp", "virtual_mpp", "source_mpp")
@@ -20,6 +24,7 @@ class Case:
     name: str
     patient: str | None
     real: Path
+    """What is true: the real section, or the labels."""
     virtuals: dict[str, Path]
     """By model. The first is the one that the others are compared with."""
     source: Path | None
@@ -27,7 +32,7 @@ class Case:
 
 
 def cases_from_paths(
-    real: Path, virtuals: Sequence[Path], source: Path | None, options: EvalOptions
+    real: Path, virtuals: Sequence[Path], source: Path | None, options: EvalOptions, truth: Truth = "real"
 ) -> tuple[list[Case], list[str]]:
     """One case from slides, or many from folders whose slides share names. Also returns warnings."""
     given = [real, *virtuals, *([source] if source else [])]
@@ -46,7 +51,8 @@ def cases_from_paths(
         raise UsageError(
             "Give only slides, or only folders of slides. --transform is for one pair of slides."
         )
-    contents = [_slides_in(folder) for folder in given]
+    contents = [_slides_in(real, is_labels_name if truth == "labels" else is_slide_name)]
+    contents += [_slides_in(folder, is_slide_name) for folder in given[1:]]
     shared = [key for key in contents[0] if all(key in slides for slides in contents)]
     if not shared:
         raise SlideError(
@@ -60,11 +66,11 @@ def cases_from_paths(
     return cases, [warning] if alone else []
 
 
-def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list[str]]:
+def cases_from_table(path: Path, options: EvalOptions, truth: Truth = "real") -> tuple[list[Case], list[str]]:
     """Paths in the table are relative to its folder. Also returns warnings."""
     if options.transform is not None:
         raise UsageError("--transform is for one pair of slides. Give the table a transform column.")
-    table = read_table(path, ("real",))
+    table = read_table(path, (truth,))
     models = {
         column: column.removeprefix("virtual_")
         for column in table.columns
@@ -77,7 +83,7 @@ def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list
     def located(row: Row, column: str) -> Path:
         return row.path(column, path.parent)
 
-    reals = [located(row, "real") for row in table.rows]
+    reals = [located(row, truth) for row in table.rows]
     names = numbered(
         [row.text("slide") or name for row, name in zip(table.rows, _distinct_names(reals), strict=True)],
         [CONTROL],
@@ -96,17 +102,25 @@ def cases_from_table(path: Path, options: EvalOptions) -> tuple[list[Case], list
         unused = [
             c
             for c in table.columns
-            if c not in (*models, *_MPP_COLUMNS, "real", "source", "slide", "transform")
+            if c not in (*models, *_MPP_COLUMNS, truth, "source", "slide", "transform")
         ]
         hint = f" Unused columns: {', '.join(unused)}." * bool(unused)
         warnings.append(f"{path} has no patient or group column, so each slide counts as a patient.{hint}")
     return cases, warnings
 
 
-def _slides_in(folder: Path) -> dict[str, Path]:
+def lists_labels(table: Path) -> bool:
+    """Whether a table gives labels, and no real sections."""
+    try:
+        return read_table(table, ("labels",)).first_used(["real"]) is None
+    except NoHeaderError:
+        return False
+
+
+def _slides_in(folder: Path, is_wanted: Callable[[Path], bool]) -> dict[str, Path]:
     slides: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
-        if is_slide_name(path):
+        if is_wanted(path):
             other = slides.setdefault(name_key(stem_of(path)), path)
             if other != path:
                 raise SlideError(

@@ -1,9 +1,13 @@
 """What can be chosen for an evaluation. This module imports nothing heavy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from virtstain.errors import UsageError
 from virtstain.files import StrPath
+
+OnProgress = Callable[[str, int, int], None]
+"""Takes a case's name, and the pixels of its fields done and in all."""
 
 LEAST_FIELD, MOST_FIELD = 32, 8192
 
@@ -20,6 +24,8 @@ class EvalOptions:
     source_mpp: float | None = None
     chromogens: tuple[str, ...] = ()
     """`dab`, `red` or `#RRGGBB`. By default those that the virtual slide records, else DAB."""
+    positive: tuple[str, ...] = ()
+    """With labels: the classes or mask values that carry the marker."""
     field_size: int = 1024
     levels: int = 6
     orientations: int = 16

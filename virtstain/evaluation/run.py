@@ -1,7 +1,7 @@
 """Registering each case, cutting its fields and scoring them."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from virtstain.errors import SlideError, UsageError, VirtstainError
 from virtstain.evaluation.cases import CONTROL, Case, cases_from_paths, cases_from_table
 from virtstain.evaluation.fields import choose_fields
-from virtstain.evaluation.options import EvalOptions
+from virtstain.evaluation.options import EvalOptions, OnProgress
 from virtstain.evaluation.results import Evaluation, Example, FieldScore, SlideResult
 from virtstain.evaluation.scoring import FieldScorer, Measured
 from virtstain.evaluation.stack import Stack, open_stack
@@ -23,9 +23,6 @@ from virtstain.nets.devices import choose_target
 from virtstain.registration.overlay import overlay_picture
 from virtstain.slides.encoding import picture_bytes
 from virtstain.threads import ahead
-
-OnProgress = Callable[[str, int, int], None]
-"""Takes a case's name, and the pixels of its fields done and in all."""
 
 LEAST_TISSUE = 0.25
 _ANY_TISSUE = 0.01

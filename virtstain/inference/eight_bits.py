@@ -2,7 +2,7 @@
 
 from virtstain.errors import UsageError
 from virtstain.modelstore.model import Model
-from virtstain.nets.fast import FastGenerator
+from virtstain.nets.fast import FastNetwork
 from virtstain.nets.fp8 import CHANNEL_MULTIPLE, has_fp8
 from virtstain.nets.integers import cpu_has_int8
 from virtstain.nets.kernels import Target
@@ -11,7 +11,7 @@ from virtstain.nets.trial import LEAST_DECIBELS, try_8_bits
 INT8, FP8 = "int8", "fp8"
 
 
-def in_8_bits(model: Model, target: Target, precision: str | None) -> FastGenerator | None:
+def in_8_bits(model: Model, target: Target, precision: str | None) -> FastNetwork | None:
     """int8 is the default wherever it keeps its accuracy. What was asked for and cannot is an error."""
     if precision not in (None, INT8, FP8):
         return None
@@ -19,6 +19,7 @@ def in_8_bits(model: Model, target: Target, precision: str | None) -> FastGenera
     if precision == FP8:
         fits = shape.embedding_channels % CHANNEL_MULTIPLE == 0
         needs = {
+            "a ResNet generator or a student": shape.family != "marker",
             "an NVIDIA GPU of compute capability 8.9 or more, and Triton": has_fp8(target.device),
             f"blocks of a multiple of {CHANNEL_MULTIPLE} channels": fits,
         }
@@ -31,9 +32,10 @@ def in_8_bits(model: Model, target: Target, precision: str | None) -> FastGenera
     lack = next((need for need, is_met in needs.items() if not is_met), None)
     if lack is None:
         net, decibels = try_8_bits(model.generator, target)
-        if decibels >= LEAST_DECIBELS:
+        least = LEAST_DECIBELS[shape.family]
+        if decibels >= least:
             return net
-        lack = f"a model that stays {LEAST_DECIBELS} dB from fp32 in it; {card.name} reaches {decibels:.1f}"
+        lack = f"a model that stays {least} dB from fp32 in it; {card.name} reaches {decibels:.1f}"
     if precision:
         raise UsageError(f"--precision {precision} needs {lack}. Leave it out.")
     return None

@@ -6,7 +6,7 @@ from virtstain.errors import SlideError, UsageError
 from virtstain.files import StrPath, protect, refuse_existing
 from virtstain.geometry import Box
 from virtstain.inference.options import InferOptions
-from virtstain.modelstore.card import find_model, read_card
+from virtstain.modelstore.card import Card, find_model, read_card
 from virtstain.slides.geojson import bounding_box, is_geojson, read_polygons
 from virtstain.slides.mask import TissueMask
 from virtstain.slides.mask_files import read_mask, write_mask
@@ -44,6 +44,14 @@ def mask_to_stain(slide: Slide, view: View, area: Box, mask: StrPath | bool) -> 
     if isinstance(mask, bool):
         return find_tissue(slide, view, area) if mask else None
     return read_mask(Path(mask), view)
+
+
+def require_marker_branch(card: Card) -> None:
+    if card.architecture.family != "marker":
+        raise UsageError(
+            f"--marker-map needs a model of the marker family, such as he-panck. {card.name} draws the "
+            "image directly, and has no probability to give."
+        )
 
 
 def files_named(options: InferOptions) -> list[Path]:

@@ -39,6 +39,8 @@ class InferOptions:
     precision: str | None = None
     compression: Compression | None = None
     format: Format | None = None
+    marker_map: StrPath | None = None
+    """A file or folder for the marker's probability, as a grey pyramid of the output's size."""
     overwrite: bool = False
     preview: bool = True
 
@@ -69,6 +71,7 @@ OnProgress = Callable[[Progress], None]
 class InferResult:
     status: Literal["done", "no-tissue", "up-to-date"]
     output: Path
+    marker_map: Path | None
     preview: Path | None
     width: int
     height: int

@@ -1,6 +1,6 @@
 """What the quality checks look at: a lattice of points, the same whatever the windows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,8 @@ SQUARE = 128
 SPACING = 8
 """Between the pixels that are looked at."""
 _LEAST_TISSUE = 0.5
+UNCERTAIN = 0.2, 0.8
+"""Probabilities of the marker between these are uncertain."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,23 @@ class Probes:
         deviation = np.sqrt((second - mean**2).clip(0))
         features = np.hstack((np.asarray(total)[kept] / np.asarray(probed)[kept, None], mean, deviation))
         return kept.reshape(squares.shape), features.astype(np.float32)
+
+    def uncertain_shares(self, results: Sequence[tuple[Box, Arriving]]) -> NDArray[np.float64]:
+        """For each of the block's squares, the share of its tissue whose marker is near even odds."""
+        squares = Box(0, 0, self.block.width, self.block.height).cells(SQUARE)
+        levels = self.sample(results, Arriving.marker_map)
+        is_uncertain = (levels > UNCERTAIN[0] * 255) & (levels < UNCERTAIN[1] * 255)
+        sums, counts = self._sums(self.block, SPACING, is_uncertain[..., None].astype(np.float32), squares)
+        return (sums[:, 0] / counts.clip(1)).reshape(squares.shape)
+
+    def sample(self, results: Sequence[tuple[Box, Arriving]], take: Callable[[Arriving], Pixels]) -> Pixels:
+        """One of the results' images at the points. It is 255 where nothing was stained."""
+        points = self.block.lattice(SPACING)
+        found = np.full((*points.shape, *take(results[0][1]).shape[2:]), 255, np.uint8)
+        for box, arriving in results:
+            if (part := box.clip(self.block)).area:
+                found[part.lattice(SPACING).within(points)] = pick(take(arriving), box, part)
+        return found
 
     def _sums(
         self, part: Box, spacing: int, values: np.ndarray, squares: Box

@@ -1,28 +1,48 @@
 """The checks that every slide gets. Each block leaves a note in the journal, so they survive a resume."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import add
+from typing import NamedTuple
 
 import cv2
 import numpy as np
+import torch
 from pydantic import BaseModel
 from skimage.measure import block_reduce
 
 from virtstain.geometry import Box, ceil_div
-from virtstain.inference.probes import SPACING, SQUARE, Probes, pick
+from virtstain.inference.probes import SPACING, SQUARE, Probes
 from virtstain.inference.stainers import Stainer, Window
 from virtstain.inference.transfer import Arriving
+from virtstain.metrics.familiarity import Cloud
 from virtstain.metrics.markers import STAINED
 from virtstain.metrics.tally import Correlation, Ratio
+from virtstain.nets.architecture import INPUT_FAULTS, InputFault
+from virtstain.nets.marker.network import MarkerNetwork
 from virtstain.slides.mask import CELL, TissueMask
 from virtstain.slides.provenance import MAP_SIDE, Flag, Quality, UnfamiliarityMap
 from virtstain.slides.readers.base import Pixels
 
 MOST_UNFAMILIAR, MOST_ON_GLASS, INVERTED, LEAST_STRUCTURE = 0.25, 0.05, -0.2, 0.2
+MOST_UNCERTAIN = 0.35
+"""A square is doubtful if the marker is uncertain on more of its tissue than this."""
+SURE_FAULT = 0.7
+"""The probability from which a square counts as another stain, another scale or blurred."""
 _LEAST_POINTS, _LEAST_JUDGED = 200, 0.5
 _AROUND = (5, 5)
 """Points: 40 px."""
+
+
+class Square(NamedTuple):
+    """A square of tissue, by its place in the block. Each ratio is over its threshold."""
+
+    column: int
+    row: int
+    unfamiliarity: float
+    uncertainty: float
+    fault: InputFault | None
 
 
 class Note(BaseModel):
@@ -33,13 +53,12 @@ class Note(BaseModel):
     structure: Correlation
     judged: Ratio
     """The share of the tissue that lies in squares whose familiarity is measured."""
-    ratios: list[tuple[int, int, float]]
-    """Each tissue square's column and row in the block, and its unfamiliarity."""
+    squares: list[Square]
 
 
 def quality_bytes(area: Box) -> int:
     """The most that a `Quality` can add to the record of an output of this size."""
-    return 600 + 4 * _map_grid(area)[0].area // 3
+    return 700 + 4 * _map_grid(area)[0].area // 3
 
 
 class Inspector:
@@ -50,29 +69,47 @@ class Inspector:
         # Other statistics give other features.
         applies = card.familiarity is not None and stainer.statistics == card.statistics
         self._cloud = card.familiarity.cloud() if applies and card.familiarity else None
+        network = stainer.model.generator
+        self._input_check = network.input_check if isinstance(network, MarkerNetwork) else None
 
-    def note(
-        self, block: Box, windows: Sequence[Window], results: Sequence[tuple[Box, Arriving]], pixels: Pixels
-    ) -> str:
-        probes, ratios = Probes.of(block, windows, self._wanted(block), self._glass), []
+    def note(self, block: Box, windows: Sequence[Window], results: Sequence[tuple[Box, Arriving]]) -> str:
+        probes = Probes.of(block, windows, self._wanted(block), self._glass)
+        squares: list[Square] = []
         glass, brightness, structure = Ratio(), Correlation(), Correlation()
         judged = Ratio()
         if probes.stained.any():
-            glass, brightness, structure = self._compare(
-                probes, np.ascontiguousarray(pick(pixels, block, block))
-            )
+            glass, brightness, structure = self._compare(probes, probes.sample(results, Arriving.wait))
             if self._cloud is not None:
-                squares, features = probes.features(results)
-                found = self._cloud.ratios(features).astype(float).round(3)
-                ratios = [(x, y, ratio) for (y, x), ratio in zip(np.argwhere(squares), found, strict=True)]
+                is_tissue, squares = self._judge(probes, results, self._cloud)
                 counts = block_reduce(probes.tissue, SQUARE // SPACING, np.sum)
                 judged = Ratio(
-                    int(counts[squares[: len(counts), : counts.shape[1]]].sum()), int(counts.sum())
+                    int(counts[is_tissue[: len(counts), : counts.shape[1]]].sum()), int(counts.sum())
                 )
         x, y = block.x - self._area.x, block.y - self._area.y
         return Note(
-            x=x, y=y, glass=glass, brightness=brightness, structure=structure, judged=judged, ratios=ratios
+            x=x, y=y, glass=glass, brightness=brightness, structure=structure, judged=judged, squares=squares
         ).model_dump_json()
+
+    def _judge(
+        self, probes: Probes, results: Sequence[tuple[Box, Arriving]], cloud: Cloud
+    ) -> tuple[np.ndarray, list[Square]]:
+        """Which of the block's squares are tissue, and what is found in those."""
+        is_tissue, features = probes.features(results)
+        unfamiliarity = cloud.ratios(features).astype(float)
+        uncertainty = np.zeros(len(features))
+        faults: list[InputFault | None] = [None] * len(features)
+        if self._input_check is not None:
+            uncertainty = probes.uncertain_shares(results)[is_tissue] / MOST_UNCERTAIN
+            odds = self._input_check(torch.from_numpy(features)).softmax(1).double().numpy()
+            faulty = odds[:, 1:].sum(1) / SURE_FAULT
+            # A sure fault is drawn as strongly as tissue that is twice too far from the training tissue.
+            unfamiliarity = np.maximum(unfamiliarity, np.where(faulty > 1, 2, faulty))
+            causes = odds[:, 1:].argmax(1)
+            faults = [INPUT_FAULTS[n] if ratio > 1 else None for n, ratio in zip(causes, faulty, strict=True)]
+        rows, columns = np.argwhere(is_tissue).T.tolist()
+        return is_tissue, list(
+            map(Square, columns, rows, unfamiliarity.round(3), uncertainty.round(3), faults)
+        )
 
     def verdict(self, texts: Iterable[str]) -> Quality:
         notes = sorted(map(Note.model_validate_json, texts), key=lambda note: (note.y, note.x))
@@ -83,12 +120,18 @@ class Inspector:
             for name in ("glass", "brightness", "structure", "judged")
         )
         grid, step = _map_grid(self._area)
-        ratios = np.full(grid.scale(step).shape, np.nan)
+        ratios, tally = np.full(grid.scale(step).shape, np.nan), Counter[str | None]()
         for note in notes:
-            for column, row, ratio in note.ratios:
-                ratios[note.y // SQUARE + row, note.x // SQUARE + column] = ratio
+            for square in note.squares:
+                doubt = max(square.unfamiliarity, square.uncertainty)
+                ratios[note.y // SQUARE + square.row, note.x // SQUARE + square.column] = doubt
+                tally.update(unfamiliar=square.unfamiliarity > 1, uncertain=square.uncertainty > 1)
+                tally[square.fault] += 1
         measured = np.isfinite(ratios)
-        unfamiliar = _known(Ratio(int((ratios > 1).sum()), int(measured.sum())).value)
+        unfamiliar, uncertain = (
+            _known(Ratio(int(tally[name]), int(measured.sum())).value) for name in ("unfamiliar", "uncertain")
+        )
+        is_painted = self._input_check is not None
         on_glass = _known(glass.value, glass.whole)
         kept = _known(brightness.value, brightness.count)
         # An output of one colour has no correlation, and no structure either.
@@ -96,9 +139,12 @@ class Inspector:
         found: dict[Flag, bool] = {
             "unfamiliar": (unfamiliar or 0) > MOST_UNFAMILIAR,
             "stain-on-glass": (on_glass or 0) > MOST_ON_GLASS,
-            "inverted": (kept or 0) < INVERTED,
-            "lost-structure": detail is not None and detail < LEAST_STRUCTURE,
+            # A painter can neither invert nor lose structure, but pale epithelium rightly comes out dark.
+            "inverted": (kept or 0) < INVERTED and not is_painted,
+            "lost-structure": detail is not None and detail < LEAST_STRUCTURE and not is_painted,
         }
+        cause = max(INPUT_FAULTS, key=tally.__getitem__)
+        found[cause] = sum(tally[fault] for fault in INPUT_FAULTS) > MOST_UNFAMILIAR * measured.sum()
         flags = tuple(flag for flag, applies in found.items() if applies)
         sums, counts = (block_reduce(values, step, np.sum) for values in (np.nan_to_num(ratios), measured))
         means = sums / np.where(counts > 0, counts, np.nan)
@@ -106,6 +152,7 @@ class Inspector:
             verdict="flagged" if flags else "passed" if judged.value >= _LEAST_JUDGED else "incomplete",
             flags=flags,
             unfamiliar_share=unfamiliar,
+            uncertain_share=uncertain if is_painted else None,
             stain_on_glass=on_glass,
             brightness_correlation=kept,
             structure_kept=detail,

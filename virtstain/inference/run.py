@@ -10,15 +10,22 @@ from pathlib import Path
 import numpy as np
 
 from virtstain import __version__
-from virtstain.errors import SlideError
+from virtstain.errors import SlideError, UsageError
 from virtstain.files import StrPath, digest, protect, refuse_existing, write_whole
 from virtstain.geometry import Box
-from virtstain.inference.engine import Engine
-from virtstain.inference.inputs import area_to_stain, files_named, mask_to_stain, view_to_stain
+from virtstain.inference.engine import Destination, Engine
+from virtstain.inference.inputs import (
+    area_to_stain,
+    files_named,
+    mask_to_stain,
+    require_marker_branch,
+    view_to_stain,
+)
 from virtstain.inference.options import InferOptions, InferResult, OnProgress, Progress, Statistics
 from virtstain.inference.quality import Inspector, quality_bytes
 from virtstain.inference.stainers import Stainer, make_stainer
-from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE
+from virtstain.inference.transfer import Arriving
+from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE, Card
 from virtstain.modelstore.model import Model, as_model
 from virtstain.pictures import preview
 from virtstain.pictures.unfamiliarity import draw_unfamiliarity
@@ -29,8 +36,9 @@ from virtstain.slides.slide import Slide, open_slide, record_of
 from virtstain.slides.tissue import USUAL_GLASS, glass_level
 from virtstain.slides.view import SNAP, View
 from virtstain.slides.writers.container import Canvas
-from virtstain.slides.writers.formats import output_for
+from virtstain.slides.writers.formats import Compression, has_image_suffix, output_for
 from virtstain.slides.writers.output import Output
+from virtstain.tables import name_key
 
 
 def infer(
@@ -63,8 +71,28 @@ def slide_run(slide: Slide, path: Path, stainer: Stainer, options: InferOptions)
     inputs = [*slide.parts, *files_named(options), model.folder / CARD_FILE, model.folder / WEIGHTS_FILE]
     area = area_to_stain(slide, view, options.region)
     output = Output(path, options.compression, options.overwrite, inputs)
+    marker_map = None
+    if options.marker_map is not None:
+        marker_map = _marker_map(Path(options.marker_map), slide, output, model.card, options)
     with ExitStack() as closing:
-        yield Run(slide, view, area, stainer, output, options, closing)
+        yield Run(slide, view, area, stainer, output, marker_map, options, closing)
+
+
+def _marker_map(given: Path, slide: Slide, stain: Output, card: Card, options: InferOptions) -> Output:
+    require_marker_branch(card)
+    path = given if has_image_suffix(given) else output_for(given, slide.path, options.format)
+    places = [name_key(str(file.resolve())) for file in (path, stain.path, _preview_of(stain.path))]
+    if (
+        places[0] in places[1:]
+        or Path(places[0]).is_relative_to(places[1])
+        or Path(places[1]).is_relative_to(places[0])
+    ):
+        raise UsageError(f"--marker-map {given} would take the place of {stain.path}. Choose another.")
+    return Output(path, Compression.DEFLATE, options.overwrite, stain.inputs)
+
+
+def _preview_of(output: Path) -> Path:
+    return output.with_name(f"{output.name}.preview.png")
 
 
 @dataclass
@@ -74,16 +102,19 @@ class Run:
     area: Box
     stainer: Stainer
     output: Output
+    marker_map: Output | None
     options: InferOptions
     closing: ExitStack
     result: InferResult = field(init=False)
 
     def __post_init__(self) -> None:
         card, path = self.stainer.model.card, self.output.path
+        self._missing = [output for output in (self.output, self.marker_map) if output is not None]
         self.result = InferResult(
             status="done",
             output=path,
-            preview=path.with_name(f"{path.name}.preview.png") if self.options.preview else None,
+            marker_map=self.marker_map.path if self.marker_map else None,
+            preview=_preview_of(path) if self.options.preview else None,
             width=self.area.width,
             height=self.area.height,
             mpp=self.view.mpp,
@@ -100,22 +131,21 @@ class Run:
         )
 
     def is_up_to_date(self, in_cohort: bool = False) -> bool:
-        """Any release may have made the output, in any precision unless one is given.
+        """Whether the virtual stain, and any marker map, are there. Only the rest is written.
 
-        A cohort also accepts one made from a copy of the slide. Its --overwrite replaces only what differs,
-        so that it can be resumed.
+        Any release may have made them, in any precision unless one is given. A cohort also accepts those
+        made from a copy of the slide. Its --overwrite replaces only what differs, so that it can be resumed.
         """
-        found = record_of(self.output.path) if in_cohort else self.output.record()
-        if found is None or not self._is_like(found):
-            return False
-        if not in_cohort and found.job != self._job(
-            found.software.rpartition(" ")[2], found.source, found.settings
-        ):
+        records = [self._current_record(output, in_cohort) for output in self._missing]
+        self._missing = [
+            output for output, found in zip(self._missing, records, strict=True) if found is None
+        ]
+        if self.output not in self._missing:
+            self.result = replace(self.result, preview=None)
+        if self._missing or (found := records[0]) is None:
             return False
         warnings = self.result.warnings
-        if found.settings.get("familiarity") != self.canvas.provenance.settings["familiarity"]:
-            if self.options.overwrite:
-                return False
+        if not self._has_our_checks(found):
             warnings += (
                 "It was stained before the model was calibrated. --overwrite stains and checks it again.",
             )
@@ -123,7 +153,6 @@ class Run:
             self.result,
             status="up-to-date",
             precision=str(found.settings["precision"]),
-            preview=None,
             quality=found.quality,
             warnings=warnings,
         )
@@ -131,19 +160,20 @@ class Run:
 
     def prepare(self) -> None:
         """All that can be done without the device."""
-        refuse_existing(self.output.path, self.output.overwrite)
+        for output in self._missing:
+            refuse_existing(output.path, output.overwrite)
         if self.result.preview is not None:
             protect(self.result.preview, self.output.inputs)
         self._inspector = Inspector(self.stainer, self.area, self.mask, self.glass)
 
     def plan(self) -> Engine:
         self.stainer.begin(self.slide, self.view)
-        return Engine(self.stainer, self.area, self.mask, self.canvas, self._inspector.note)
+        return Engine(self.stainer, self.area, self.mask, self._inspector.note)
 
     def stain(self, progress: OnProgress, make_room: Callable[[], None] = lambda: None) -> None:
-        pyramid = self.closing.enter_context(self.output.open(self.canvas, self._write_preview))
+        destinations = [self._open(output) for output in self._missing]
         engine = self.plan()
-        tasks = engine.remaining(pyramid)
+        tasks = engine.remaining(destinations)
         total, new = (sum(task.pixels for task in group) for group in (engine.tasks, tasks))
         done = total - new
 
@@ -153,10 +183,11 @@ class Run:
             progress(Progress("stain", done, total))
 
         advance(0)
-        engine.run(tasks, pyramid, advance, make_room)
+        engine.run(tasks, destinations, advance, make_room)
         progress(Progress("finish", total, total))
-        quality = self._inspector.verdict(pyramid.notes.values())
-        pyramid.relabel(self.canvas.provenance.model_copy(update={"quality": quality}))
+        quality = self._inspector.verdict(destinations[0].pyramid.notes.values())
+        for each in destinations:
+            each.pyramid.relabel(each.canvas.provenance.model_copy(update={"quality": quality}))
         self.result = replace(
             self.result,
             status="done" if total else "no-tissue",
@@ -188,20 +219,38 @@ class Run:
     def _job(self, version: str, source: Origin | None, settings: object) -> str:
         return digest(version, source, self.slide.change_stamp, self.area, self.stainer.model.card, settings)
 
-    def _is_like(self, found: Provenance) -> bool:
-        ours, free = (
-            self.canvas.provenance,
-            dict.fromkeys(["familiarity", *["precision"] * (not self.options.precision)]),
+    def _open(self, output: Output) -> Destination:
+        canvas, is_stain = self._canvas(output), output is self.output
+        pyramid = self.closing.enter_context(output.open(canvas, self._write_preview if is_stain else None))
+        return Destination(pyramid, canvas, Arriving.wait if is_stain else Arriving.marker_map)
+
+    def _current_record(self, output: Output, in_cohort: bool) -> Provenance | None:
+        """That of the file at `output`, if it need not be written again."""
+        found = record_of(output.path) if in_cohort else output.record()
+        if found is None or not self._is_like(found, output):
+            return None
+        version = found.software.rpartition(" ")[2]
+        if not in_cohort and found.job != self._job(version, found.source, found.settings):
+            return None
+        return None if self.options.overwrite and not self._has_our_checks(found) else found
+
+    def _has_our_checks(self, found: Provenance) -> bool:
+        return (
+            found.settings.get("familiarity") == self._canvas(self.output).provenance.settings["familiarity"]
         )
+
+    def _is_like(self, found: Provenance, output: Output) -> bool:
+        ours = self._canvas(output).provenance
+        free = dict.fromkeys(["familiarity"] if self.options.precision else ["familiarity", "precision"])
         same_model = found.model and found.model.weights_sha256 == self.stainer.model.card.weights_sha256
         if not (same_model and found.source == ours.source and found.settings | free == ours.settings | free):
             return False
-        with open_slide(self.output.path) as existing:
+        with open_slide(output.path) as existing:
             return existing.bounds.shape == self.area.shape
 
-    @cached_property
-    def canvas(self) -> Canvas:
+    def _canvas(self, output: Output) -> Canvas:
         card, slide, scale, options = self.stainer.model.card, self.slide, self.view.downsample, self.options
+        is_stain = output is self.output
         source = Origin(
             fingerprint=slide.fingerprint,
             width=slide.width,
@@ -221,12 +270,13 @@ class Run:
             else "found"
             if options.mask
             else "none",
-            "encoding": self.output.encoding,
+            "encoding": output.encoding if is_stain else f"{output.encoding} grey",
             "familiarity": card.familiarity.threshold if card.familiarity else None,
         }
+        shown = card.target_stain if is_stain else f"probability of {card.target_stain}, out of 255,"
         record = Provenance(
-            kind="virtual-stain",
-            name=f"SYNTHETIC {card.target_stain} by {card.name}. {card.caveat}. Not for diagnosis.",
+            kind="virtual-stain" if is_stain else "marker-map",
+            name=f"SYNTHETIC {shown} by {card.name}. {card.caveat}. Not for diagnosis.",
             mpp=self.view.mpp,
             job=self._job(__version__, source, settings),
             source=source,
@@ -240,7 +290,8 @@ class Run:
             ),
             settings=settings,
         )
-        return Canvas(self.area.width, self.area.height, card.glass_rgb, record, quality_bytes(self.area))
+        glass = card.glass_rgb if is_stain else (0,)
+        return Canvas(self.area.width, self.area.height, glass, record, quality_bytes(self.area))
 
     def _warnings(self) -> tuple[str, ...]:
         card, statistics, made = self.stainer.model.card, self.stainer.statistics, self.slide.provenance
@@ -271,5 +322,7 @@ class Run:
         if quality.map is not None:
             odd = draw_unfamiliarity(result, quality.map, self.area.width)
         flags = f" Flagged: {', '.join(quality.flags)}." * bool(quality.flags)
-        page = preview.draw_preview(source, cells, result, odd, self.canvas.provenance.name + flags)
+        page = preview.draw_preview(
+            source, cells, result, odd, self._canvas(self.output).provenance.name + flags
+        )
         write_whole(self.result.preview, picture_bytes(page, "PNG"))

@@ -21,11 +21,14 @@ from virtstain.modelstore.model import Model
 from virtstain.nets.alone import LEAST_SIDE, AloneGenerator
 from virtstain.nets.architecture import STRIDE
 from virtstain.nets.devices import choose_target, is_out_of_memory, precision_of
-from virtstain.nets.fast import FastGenerator
+from virtstain.nets.fast import FastGenerator, FastNetwork
 from virtstain.nets.field import FieldNormaliser
 from virtstain.nets.generator import Generator
 from virtstain.nets.kernels import Target
 from virtstain.nets.layouts import Builder, layout_for
+from virtstain.nets.marker.fast import FastMarkerNetwork
+from virtstain.nets.marker.network import MarkerNetwork
+from virtstain.nets.pixels import head_to_pixels
 from virtstain.slides.mask import CELL
 from virtstain.slides.slide import Slide
 from virtstain.slides.view import View
@@ -91,6 +94,10 @@ def make_stainer(model: Model, options: InferOptions) -> Stainer:
         raise UsageError(
             f"The model {card.name} has no norms to take statistics for. Leave --statistics out."
         )
+    if statistics != Statistics.MODEL and card.architecture.family == "marker":
+        raise UsageError(
+            f"The model {card.name} runs only with its stored statistics. Leave --statistics out."
+        )
     if is_narrow and statistics != Statistics.MODEL:
         raise UsageError(
             f"--precision {options.precision} needs stored statistics, not {statistics}. Leave it out."
@@ -103,6 +110,7 @@ class FoldedStainer(Stainer):
     """Each pixel depends only on its surroundings, so windows can be cut anywhere."""
 
     statistics = Statistics.MODEL
+    _net: FastNetwork
 
     def __init__(self, model: Model, target: Target, options: InferOptions) -> None:
         super().__init__(model, target)
@@ -110,6 +118,8 @@ class FoldedStainer(Stainer):
         if fold and (net := in_8_bits(model, target, options.precision)):
             self._net, self.precision = net, options.precision or INT8
             self.crew = Crew() if self.precision == INT8 else None
+        elif isinstance(model.generator, MarkerNetwork):
+            self._net = FastMarkerNetwork(model.generator, target)
         else:
             self._net = FastGenerator(Builder(model.generator, target, layout_for(target.device), fold))
         margin = self._net.margin
@@ -129,6 +139,8 @@ class FoldedStainer(Stainer):
                 )
         self._given_limit = self._core_limit
         weights = sum(weight.numel() for weight in model.generator.parameters())
+        # Most of a marker branch's weights act on every 16th pixel, not on every 4th.
+        weights //= 8 if isinstance(model.generator, MarkerNetwork) else 1
         start = min(_START_COST // weights, TILE**2) if target.device.type == "cpu" else None
         self._planner = Planner(margin, start)
 
@@ -152,9 +164,8 @@ class FoldedStainer(Stainer):
             try:
                 seen = core.grow(self._net.margin)
                 pixels = self.transfer.send(window.pixels)[seen.within(window.seen)]
-                result = self.transfer.fetch(
-                    self._net.bands(pixels, core, self._normaliser(window), pace), core
-                )
+                bands = self._net.bands(pixels, core, self._normaliser(window), pace)
+                result = self.transfer.fetch(bands, core, self._net.to_pixels)
             except (RuntimeError, MemoryError) as error:
                 self._shrink(core, error)
                 waiting.append(core)
@@ -250,7 +261,7 @@ class TileStainer(Stainer):
                 raise _no_memory(self.target, "Lower --tile-size") from error
             raise
         kept = head[(..., *window.core.within(window.seen))]
-        yield window.core, self.transfer.fetch([(kept, head.new_empty(0))], window.core)
+        yield window.core, self.transfer.fetch([(kept, head.new_empty(0))], window.core, head_to_pixels)
 
 
 def _box(columns: range, rows: range) -> Box:

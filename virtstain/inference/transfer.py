@@ -1,6 +1,6 @@
 """Moving 8-bit pixels to and from the device without making it wait."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor
 from virtstain.errors import DeviceError
 from virtstain.geometry import Box
 from virtstain.nets.fast import Band
-from virtstain.nets.pixels import head_to_pixels
 from virtstain.slides.readers.base import Pixels
 
 
@@ -21,6 +20,8 @@ class Arriving:
     pixels: Tensor
     checksum: Tensor
     embedding: Tensor
+    marker: Tensor
+    """(H, W), or without columns if the network has no marker branch."""
     arrived: torch.cuda.Event | None = None
 
     def wait(self) -> Pixels:
@@ -29,6 +30,11 @@ class Arriving:
         if not self.checksum.isfinite():
             raise DeviceError("The network's output is not finite: it overflowed. Pass --precision fp32.")
         return self.pixels.numpy()
+
+    def marker_map(self) -> Pixels:
+        """The marker's probability, out of 255."""
+        self.wait()
+        return self.marker.numpy()
 
     def probes(self) -> np.ndarray:
         """The embedding at the window's lattice points."""
@@ -63,23 +69,26 @@ class Transfer:
         pixels.record_stream(compute)
         return pixels
 
-    def fetch(self, bands: Iterable[Band], core: Box) -> Arriving:
+    def fetch(self, bands: Iterable[Band], core: Box, to_pixels: Callable[[Tensor], Tensor]) -> Arriving:
         """Turn one window's bands into pixels while they are in the cache, and start bringing them back."""
         image = torch.empty(*core.shape, 3, dtype=torch.uint8, device=self._device)
-        total, probes, top = torch.zeros((), device=self._device), [], 0
+        total, probes, markers, top = torch.zeros((), device=self._device), [], [], 0
         for head, probed in bands:
             total += head.sum(dtype=torch.float32)
-            image[top : top + head.shape[2]] = head_to_pixels(head)[0]
-            top += head.shape[2]
+            pixels = to_pixels(head)[0]
+            image[top : top + len(pixels)] = pixels[..., :3]
+            markers.append(pixels[..., 3:].flatten(1).clone())
+            top += len(pixels)
             probes.append(probed)
-        results = image, total, torch.cat(probes)
+        results = image, total, torch.cat(probes), torch.cat(markers)
         if not self._cuda:
-            return Arriving(image.cpu(), total.cpu(), results[2].cpu())
+            pixels, checksum, embedding, marker = (result.cpu() for result in results)
+            return Arriving(pixels, checksum, embedding, marker)
         self._down.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._down):
-            pixels, checksum, embedding = (result.to("cpu", non_blocking=True) for result in results)
+            pixels, checksum, embedding, marker = (result.to("cpu", non_blocking=True) for result in results)
         for result in results:
             result.record_stream(self._down)
         arrived = torch.cuda.Event(blocking=True)  # the waiting thread sleeps, leaving its core to JPEG
         arrived.record(self._down)
-        return Arriving(pixels, checksum, embedding, arrived)
+        return Arriving(pixels, checksum, embedding, marker, arrived)

@@ -24,6 +24,7 @@ DARKER_THAN_GLASS, STAINED = 8, 35
 """Grey levels below the glass: tissue, and a plain stain."""
 GAP = np.ones((25, 25), np.uint8)
 """About 100 px. Smaller gaps in tissue are tissue, and glass within half of it is not judged."""
+_NUCLEUS = np.ones((3, 3), np.uint8)
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,16 @@ def tissue_in(darkest: np.ndarray, glass: float) -> NDArray[np.bool_]:
     """From the darkest channel of squares of `GRAIN` pixels."""
     stained = (darkest < glass - DARKER_THAN_GLASS).astype(np.uint8)
     return cv2.morphologyEx(cv2.medianBlur(stained, 3), cv2.MORPH_CLOSE, GAP) > 0
+
+
+def over_whole_cells(amounts: Amounts) -> Amounts:
+    """A chromogen's map in squares of `GRAIN` pixels, with gaps of a nucleus's size filled in.
+
+    A cytoplasmic marker leaves the nuclei clear, but labels and marker maps take in the whole cell.
+    """
+    return np.reshape(
+        np.asarray(cv2.morphologyEx(amounts, cv2.MORPH_CLOSE, _NUCLEUS), np.float32), amounts.shape
+    )
 
 
 def correlation(a: Amounts, b: Amounts, tissue: NDArray[np.bool_]) -> Correlation:

@@ -9,15 +9,15 @@ from pydantic import Field, ValidationError, model_validator
 
 from virtstain.errors import ModelError
 from virtstain.files import StrPath
-from virtstain.modelstore.familiarity import COLOUR_FEATURES, Familiarity
-from virtstain.nets.architecture import STRIDE, Architecture
+from virtstain.modelstore.familiarity import Familiarity
+from virtstain.nets.architecture import COLOUR_FEATURES, STRIDE, Architecture
 from virtstain.slides.provenance import Chromogen, Colour, Record, Text
 
 CARD_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 REVERSE_FOLDER, RUN_FOLDER = "reverse", "training"
 """Inside a trained model: the model for the other direction, and what training keeps."""
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DEFAULT_MODEL = "he-ck7"
 
 _PACKAGE = Path(__file__).parent.parent
@@ -35,8 +35,8 @@ class TrainingData(Record):
 
 
 class Card(Record):
-    format_version: Literal[1, 2] = 2
-    """Version 2 adds students and `familiarity`."""
+    format_version: Literal[1, 2, 3] = 3
+    """Version 2 adds students and `familiarity`, and version 3 the marker family."""
     name: Text = Field(min_length=1)
     architecture: Architecture
     source_stain: Text
@@ -59,6 +59,8 @@ class Card(Record):
     def _statistics_exist(self) -> "Card":
         if (self.statistics == "local") != (self.architecture.norm == "instance"):
             raise ValueError("statistics must be 'local' with instance norm, and 'model' without")
+        if self.architecture.family == "marker" and len(self.chromogens) != 1:
+            raise ValueError("a model of the marker family has one chromogen")
         features = self.architecture.embedding_channels + COLOUR_FEATURES
         if self.familiarity is not None and len(self.familiarity.cloud().mean) != features:
             raise ValueError("the familiarity statistics are those of another network")

@@ -9,8 +9,6 @@ from pydantic import Field
 from virtstain.metrics.familiarity import Cloud
 from virtstain.slides.provenance import Record
 
-COLOUR_FEATURES = 6
-
 
 class Familiarity(Record):
     squares: int = Field(gt=0)

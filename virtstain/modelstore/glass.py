@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from virtstain.nets.families import Network
 from virtstain.nets.pixels import to_input, to_pixels
-from virtstain.nets.student import Network
 from virtstain.slides.provenance import Colour
 from virtstain.slides.readers.base import Pixels
 

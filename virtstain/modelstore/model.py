@@ -11,7 +11,7 @@ import torch
 from virtstain.errors import ModelError, OutputError
 from virtstain.files import StrPath, Workspace, refuse_existing, write_whole, writing
 from virtstain.modelstore.card import CARD_FILE, WEIGHTS_FILE, Card, card_bytes, find_model, read_card
-from virtstain.nets.student import Network, build_network
+from virtstain.nets.families import Network, build_network
 
 _README = "README.md"
 MODEL_FILES = frozenset((CARD_FILE, WEIGHTS_FILE, _README))

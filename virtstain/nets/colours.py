@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_DYES = ((0.65, 0.70, 0.29), (0.07, 0.99, 0.11), (0.27, 0.57, 0.78))
+DYES = ((0.65, 0.70, 0.29), (0.07, 0.99, 0.11), (0.27, 0.57, 0.78))
 """Optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston 2001)."""
 
 
@@ -14,7 +14,7 @@ def luminance(x: Tensor) -> Tensor:
 
 def paint(amounts: Tensor) -> Tensor:
     """From (N, 2, H, W) amounts of haematoxylin and eosin."""
-    return 2 * torch.exp(-torch.einsum("ndyx,dc->ncyx", amounts, torch.tensor(_DYES[:2]))) - 1
+    return 2 * torch.exp(-torch.einsum("ndyx,dc->ncyx", amounts, torch.tensor(DYES[:2]))) - 1
 
 
 def draw_stains(count: int, generator: torch.Generator, strength: float = 1) -> Tensor:
@@ -23,7 +23,7 @@ def draw_stains(count: int, generator: torch.Generator, strength: float = 1) -> 
     At strength 1, each dye's amount changes by up to a quarter, its hue a little, and the lamp by 3%.
     """
     noise = (2 * torch.rand(count, 5, 3, generator=generator, device=generator.device).cpu() - 1) * strength
-    dyes = torch.tensor(_DYES)
+    dyes = torch.tensor(DYES)
     changed = (dyes + 0.04 * noise[:, :3]) * (0.25 * noise[:, 3, :, None]).exp()
     return torch.cat((dyes.inverse() @ changed, 0.02 * noise[:, 4:, :1] + 0.01 * noise[:, 4:]), dim=1)
 

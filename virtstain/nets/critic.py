@@ -10,9 +10,9 @@ from virtstain.nets.trainable import convolve, instance_norm
 class Critic(nn.Module):
     """Scores each patch of RGB in [-1, 1]: toward 1 if real, and 0 if generated."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, inputs: int = 3) -> None:
         super().__init__()
-        channels = (3, width, 2 * width, 4 * width, 8 * width, 1)
+        channels = (inputs, width, 2 * width, 4 * width, 8 * width, 1)
         # The middle layers are normalised, which cancels a bias.
         self.layers = nn.ModuleList(
             nn.Conv2d(channels[n], channels[n + 1], 4, 2 if n < 3 else 1, 1, bias=n in (0, 4))

@@ -1,6 +1,7 @@
 """The generator folded and re-laid for speed. Away from the image's border it equals the plain form."""
 
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -8,12 +9,26 @@ from torch import Tensor
 from virtstain.geometry import Box, ceil_div
 from virtstain.nets.architecture import STRIDE
 from virtstain.nets.layouts import Builder
+from virtstain.nets.pixels import head_to_pixels
 from virtstain.nets.stages import Chain, Normaliser, Place
 
 PROBE_SPACING = 16
 Band = tuple[Tensor, Tensor]
 """Rows of the head's output, before tanh; and rows of the embedding at the points of
 `core.lattice(PROBE_SPACING)`, as (rows, columns, C)."""
+
+
+class FastNetwork(Protocol):
+    """All that the engine knows of a network."""
+
+    margin: int
+
+    def bands(
+        self, pixels: Tensor, core: Box, normaliser: Normaliser | None, pace: Callable[[], None]
+    ) -> Iterator[Band]: ...
+
+    def to_pixels(self, band: Tensor, /) -> Tensor:
+        """uint8 (1, H, W, C): RGB, and then the marker's probability if the network has one."""
 
 
 class FastGenerator:
@@ -27,6 +42,8 @@ class FastGenerator:
         seen = self._chain.needs(Box(0, 0, STRIDE, STRIDE))
         self.margin = ceil_div(max(-seen.x, seen.right - STRIDE), STRIDE) * STRIDE
         """The context, in pixels on each side, that a core needs."""
+
+    to_pixels = staticmethod(head_to_pixels)
 
     def __call__(self, pixels: Tensor, core: Box, normaliser: Normaliser | None = None) -> Band:
         """All of `bands` at once."""

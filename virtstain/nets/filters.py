@@ -32,8 +32,8 @@ class Filter:
     @classmethod
     def of(cls, conv: nn.Module) -> Filter:
         assert isinstance(conv, nn.Conv2d | nn.ConvTranspose2d)
-        assert conv.bias is not None
-        weight, bias = conv.weight.detach(), conv.bias.detach()
+        weight = conv.weight.detach()
+        bias = weight.new_zeros(conv.out_channels) if conv.bias is None else conv.bias.detach()
         first = -(weight.shape[-1] // 2)
         if isinstance(conv, nn.ConvTranspose2d):
             return cls(untransposed(weight), bias, first, up=conv.stride[0])

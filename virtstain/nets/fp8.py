@@ -11,7 +11,7 @@ from virtstain.nets.kernels import Target
 from virtstain.nets.layouts import MATRIX_UNITS, Builder
 from virtstain.nets.ranges import Ranges
 from virtstain.nets.stages import Stage, Sweep
-from virtstain.nets.student import Network
+from virtstain.nets.student import Translator
 
 CHANNEL_MULTIPLE = 32
 _LARGEST = 448
@@ -29,7 +29,7 @@ def has_fp8(device: torch.device) -> bool:
 class Fp8Builder(Builder):
     """The residual stream and the other layers keep the target's format."""
 
-    def __init__(self, generator: Network, target: Target, ranges: Ranges) -> None:
+    def __init__(self, generator: Translator, target: Target, ranges: Ranges) -> None:
         super().__init__(generator, target, MATRIX_UNITS)
         self.ranges = ranges
 

@@ -13,7 +13,7 @@ from virtstain.nets.kernels import Target
 from virtstain.nets.layouts import CACHED, Builder, Layout
 from virtstain.nets.ranges import Ranges
 from virtstain.nets.stages import Chain, Residual, Stage, Sweep
-from virtstain.nets.student import Network
+from virtstain.nets.student import Translator
 
 _NARROWING = Sweep(integers.narrowed, size=1, first=0)
 
@@ -21,7 +21,7 @@ _NARROWING = Sweep(integers.narrowed, size=1, first=0)
 class IntegerBuilder(Builder):
     """The residual stream stays float32, so its rounding does not add up."""
 
-    def __init__(self, generator: Network, ranges: Ranges, layout: Layout = CACHED) -> None:
+    def __init__(self, generator: Translator, ranges: Ranges, layout: Layout = CACHED) -> None:
         super().__init__(generator, Target(torch.device("cpu"), torch.float32), layout)
         self.ranges = ranges
         self.owed = -ranges.stream_zero

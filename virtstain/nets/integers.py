@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from virtstain.nets.filters import Filter
 from virtstain.nets.kernels import Convolve
 from virtstain.nets.pixels import to_bytes
 
@@ -27,21 +28,52 @@ def narrowed(x: Tensor) -> Tensor:
     return to_bytes(x) if x.dtype != torch.uint8 and x.amin() >= 0 and x.amax() < TOP + 1 else x
 
 
+class Convolution:
+    """A filter with its weights rounded to int8, for uint8 input. `usual` is each input channel's mean."""
+
+    def __init__(self, filter_: Filter, usual: Tensor) -> None:
+        weight = filter_.weight
+        self.scale = weight.abs().amax((1, 2, 3)).clamp(min=1e-12) / _TOP_WEIGHT
+        self.whole = _rounded(weight / self.scale[:, None, None, None])
+        self.bias = filter_.bias + (weight.sum((2, 3)) - self.scale[:, None] * self.whole.sum((2, 3))) @ usual
+        self._geometry = [filter_.stride] * 2, [0, 0], [1, 1], 1
+        weights = self.whole.to(torch.int8).contiguous()
+        packed = torch.ops.onednn.qconv_prepack(weights, self.scale, 1.0, 0, *self._geometry, None)
+        self._weights = packed, self.scale, torch.zeros(len(self.bias), dtype=torch.int64)
+
+    def clipped(self, x: Tensor) -> Tensor:
+        """As uint8, which rounds, and saturates at both ends: the lower one is the ReLU."""
+        return self._run(x, None)
+
+    def signed(self, x: Tensor) -> Tensor:
+        return self._run(x, torch.float32)
+
+    def added_to(self, x: Tensor, shortcut: Tensor) -> Tensor:
+        """Like `clipped`, with a uint8 `shortcut` added before the rounding."""
+        total = shortcut.clone(memory_format=torch.channels_last)  # oneDNN writes into it
+        adding: tuple[object, ...] = 1.0, 0, "sum", None, "none", [], ""
+        return torch.ops.onednn.qconv2d_pointwise.binary(
+            _dense(x), 1.0, 0, *self._weights, total, self.bias, *self._geometry, 1.0, 0, None, *adding
+        )
+
+    def _run(self, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+        return torch.ops.onednn.qconv2d_pointwise(
+            _dense(x), 1.0, 0, *self._weights, self.bias, *self._geometry, 1.0, 0, dtype, "none", [], ""
+        )
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
 def convolution(weight: Tensor, bias: Tensor, stride: int, relu: bool, usual: Tensor) -> Convolve:
-    """With `relu` the output is whole steps, and without it float32. `usual` is each input channel's mean."""
-    scale, size = weight.abs().amax((1, 2, 3)).clamp(min=1e-12) / _TOP_WEIGHT, weight.shape[2:]
-    whole = _rounded(weight / scale[:, None, None, None])
-    bias = bias + (weight.sum((2, 3)) - scale[:, None] * whole.sum((2, 3))) @ usual
-    zeros, geometry = torch.zeros(len(bias), dtype=torch.int64), ([stride, stride], [0, 0], [1, 1], 1)
-    packed = torch.ops.onednn.qconv_prepack(whole.to(torch.int8).contiguous(), scale, 1.0, 0, *geometry, None)
-    matrix = whole.permute(2, 3, 1, 0).flatten(0, 2)
-    # The default is uint8, which rounds, and saturates at both ends: the lower one is the ReLU.
-    dtype = None if relu else torch.float32
+    """With `relu` the output is whole steps, and without it float32. Nothing is clipped."""
+    rounded = Convolution(Filter(weight, bias, first=0, stride=stride), usual)
+    scale, bias, size = rounded.scale, rounded.bias, weight.shape[2:]
+    matrix = rounded.whole.permute(2, 3, 1, 0).flatten(0, 2)
 
     def convolve(x: Tensor) -> Tensor:
-        y = torch.ops.onednn.qconv2d_pointwise(
-            to_bytes(x), 1.0, 0, packed, scale, zeros, bias, *geometry, 1.0, 0, dtype, "none", [], ""
-        )
+        y = rounded.clipped(to_bytes(x)) if relu else rounded.signed(to_bytes(x))
         saturated = relu and y.amax() == TOP
         if x.dtype == torch.uint8 and not saturated:
             return y

@@ -13,7 +13,7 @@ from virtstain.nets.generator import FixedNorm, Unit
 from virtstain.nets.kernels import Convolver, Target
 from virtstain.nets.pixels import EXACT_GAIN, to_exact_input
 from virtstain.nets.stages import Chain, Normalise, Residual, Stage
-from virtstain.nets.student import Network
+from virtstain.nets.student import Translator
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Builder:
     Without, a `Normaliser` supplies them for each window.
     """
 
-    def __init__(self, generator: Network, target: Target, layout: Layout, fold: bool = True) -> None:
+    def __init__(self, generator: Translator, target: Target, layout: Layout, fold: bool = True) -> None:
         self.architecture, self.generator = generator.architecture, generator
         self.target, self.layout, self.fold = target, layout, fold
         self.band_pixels = layout.band_pixels and layout.band_pixels * 2 // target.dtype.itemsize

@@ -22,6 +22,15 @@ def to_pixels(output: Tensor) -> Tensor:
     return to_bytes((output.float() * 127.5).add_(128)).permute(0, 2, 3, 1)
 
 
+def to_levels(x: Tensor) -> Tensor:
+    """From [-1, 1] to grey levels from 0 to 255, not rounded."""
+    return (x + 1) * 127.5
+
+
+def from_levels(levels: Tensor) -> Tensor:
+    return levels / 127.5 - 1
+
+
 def head_to_pixels(head: Tensor) -> Tensor:
     """`to_pixels(head.tanh())`, but faster. `sigmoid` would round differently at the end of a row."""
     share = (head.float() * -2).exp_().add_(1).reciprocal_()

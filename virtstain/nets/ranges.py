@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from virtstain.nets.generator import Block, Generator
 from virtstain.nets.integers import TOP
-from virtstain.nets.student import Network
+from virtstain.nets.student import Translator
 
 _HEADROOM = 1.25
 """Real tissue goes a little further than generated tissue. What goes further still is only slower."""
@@ -28,7 +28,7 @@ class Ranges:
     """The residual stream has both signs. Each channel's 0 lies at this many steps."""
 
 
-def measure_ranges(generator: Network, x: Tensor) -> tuple[Ranges, Tensor]:
+def measure_ranges(generator: Translator, x: Tensor) -> tuple[Ranges, Tensor]:
     """From the input `x`. Also the plain form's output."""
     generator = copy.deepcopy(generator)  # other threads may be using it
     layers = [m for m in generator.modules() if isinstance(m, nn.Conv2d | nn.ConvTranspose2d)]

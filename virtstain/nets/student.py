@@ -32,8 +32,5 @@ class Student(nn.Module):
         return torch.tanh(kernels.ungroup(STRIDE).kernel(self.head(self.encode(x))).float())
 
 
-Network = Generator | Student
-
-
-def build_network(architecture: Architecture) -> Network:
-    return Student(architecture) if architecture.family == "student" else Generator(architecture)
+Translator = Generator | Student
+"""The networks that draw the whole image themselves, and share one fast form."""

@@ -7,34 +7,48 @@ from torch.nn import functional as F
 from virtstain.geometry import Box
 from virtstain.nets.colours import jitter_stains, paint
 from virtstain.nets.devices import running_on
-from virtstain.nets.fast import FastGenerator
+from virtstain.nets.families import Network
+from virtstain.nets.fast import FastGenerator, FastNetwork
 from virtstain.nets.fp8 import Fp8Builder
 from virtstain.nets.int8 import IntegerBuilder
 from virtstain.nets.kernels import Target
-from virtstain.nets.pixels import head_to_pixels, to_input, to_pixels
+from virtstain.nets.marker.fast import FastMarkerNetwork
+from virtstain.nets.marker.network import MarkerNetwork
+from virtstain.nets.pixels import to_input, to_pixels
 from virtstain.nets.ranges import measure_ranges
-from virtstain.nets.student import Network
 
-LEAST_DECIBELS = 50
-"""Real tissue has scored up to 5 dB below the trial, and must stay 45 dB from fp32."""
+LEAST_DECIBELS = {"resnet": 50, "student": 50, "marker": 40}
+"""By family. Real tissue has scored up to 5 dB below the trial, and a generator must stay 45 dB from fp32.
+Most of a marker branch's error is an outline that moves by a fraction of a pixel, so it may have more."""
 _PATCH, _PATCHES = 48, 4
 _BORDER = 32
 """Where the plain form's padding shows."""
 
 
-def try_8_bits(generator: Network, target: Target) -> tuple[FastGenerator, float]:
+def try_8_bits(generator: Network, target: Target) -> tuple[FastNetwork, float]:
     """The generator in int8 for a CPU or in FP8 for a GPU, and its PSNR from fp32."""
     pixels, on_cpu = _tissue(), target.device.type == "cpu"
+    core = Box.of_shape(pixels.shape[1:]).grow(-_BORDER)
+    fast: FastNetwork
     with running_on(target):
-        ranges, exact = measure_ranges(generator, to_input(pixels))
-        fast = FastGenerator(
-            IntegerBuilder(generator, ranges) if on_cpu else Fp8Builder(generator, target, ranges)
-        )
-        core = Box.of_shape(pixels.shape[1:]).grow(-_BORDER)
-        around = F.pad(pixels[0].permute(2, 0, 1), (fast.margin - _BORDER,) * 4, "replicate").permute(1, 2, 0)
-        found = head_to_pixels(fast(around.contiguous().to(target.device), core)[0]).cpu()
-    error = found.float() - to_pixels(exact[(..., *core.slices)])
+        if isinstance(generator, MarkerNetwork):
+            fast = FastMarkerNetwork(generator, target, int8=True)
+            # It reaches too far for the plain form, whose padding would show everywhere.
+            exact = _stain(FastMarkerNetwork(generator, Target(target.device, torch.float32)), pixels, core)
+        else:
+            ranges, output = measure_ranges(generator, to_input(pixels))
+            fast = FastGenerator(
+                IntegerBuilder(generator, ranges) if on_cpu else Fp8Builder(generator, target, ranges)
+            )
+            exact = to_pixels(output[(..., *core.slices)])
+        error = _stain(fast, pixels.to(target.device), core).float() - exact
     return fast, float(10 * torch.log10(255**2 / error.square().mean()))
+
+
+def _stain(network: FastNetwork, pixels: Tensor, core: Box) -> Tensor:
+    around = F.pad(pixels[0].permute(2, 0, 1), (network.margin - _BORDER,) * 4, "replicate").permute(1, 2, 0)
+    bands = network.bands(around.contiguous(), core, None, lambda: None)
+    return torch.cat([network.to_pixels(band)[..., :3] for band, _ in bands], dim=1).cpu()
 
 
 def _tissue() -> Tensor:

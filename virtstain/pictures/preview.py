@@ -28,7 +28,7 @@ def draw_preview(
     masked = np.where(stained[..., None], small, small // 2 + np.array(_SKIPPED, np.uint8) // 2)
     panels = {"Source": small, "Mask (green is skipped)": masked, "Virtual stain": fitted(result)}
     if unfamiliarity is not None:
-        panels["Unfamiliar tissue (in colour)"] = fitted(unfamiliarity)
+        panels["Doubtful tissue (in colour)"] = fitted(unfamiliarity)
 
     column = max(size[0], _LEAST_WIDTH) + _GAP
     lines = textwrap.wrap(heading, 3 * column // 10, max_lines=4)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,13 +18,15 @@ if TYPE_CHECKING:
 SUMMARY, FIELDS, PAGE, TRANSFORMS = "summary.json", "fields.csv", "report.html", "transforms"
 
 
-def check_folder(out: StrPath, overwrite: bool) -> None:
+def check_folder(
+    out: StrPath, overwrite: bool, names: Sequence[str] = (SUMMARY, FIELDS, PAGE, TRANSFORMS)
+) -> None:
     """Refuse, before any work, a folder that `save_report` would refuse."""
     folder = Path(out)
     with writing(folder, "Choose another folder."):
         if folder.exists() and not folder.is_dir():
             raise OutputError(f"{folder} is a file. A report needs a folder.")
-        for name in (SUMMARY, FIELDS, PAGE, TRANSFORMS):
+        for name in names:
             check_output(folder / name, overwrite)
 
 

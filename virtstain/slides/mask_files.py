@@ -45,8 +45,17 @@ def polygon_mask(polygons: list[Polygon], view: View) -> TissueMask:
     return TissueMask(grid)
 
 
-def _marked(path: Path) -> NDArray[np.bool_]:
-    """Which pixels of an image are not background."""
+def read_values(path: Path) -> np.ndarray:
+    """The values that a mask image stores, as (rows, columns, channels)."""
+    try:
+        return np.atleast_3d(_decoded(path))
+    except SlideError:
+        raise
+    except Exception as error:  # a damaged file can make a decoder raise anything
+        raise SlideError(f"{path} cannot be read as a mask: {error}. Give a PNG, TIFF or GeoJSON.") from error
+
+
+def _decoded(path: Path) -> np.ndarray:
     if path.suffix.lower() in (".tif", ".tiff"):
         import tifffile
 
@@ -69,18 +78,18 @@ def _marked(path: Path) -> NDArray[np.bool_]:
             by_colour = image.has_transparency_data or (image.mode == "P" and not is_labels)
             values = np.asarray(image.convert("RGBA") if by_colour else image)
             values = values > 127 if image.format == "JPEG" else values
-    marked = np.atleast_3d(values > 0)
+    return values
+
+
+def _marked(path: Path) -> NDArray[np.bool_]:
+    """Which pixels of an image are not background."""
+    marked = read_values(path) > 0
     shown = 1 if marked.shape[2] == 2 else 3  # what follows is transparency
     return np.asarray(marked[..., :shown].any(2) & marked[..., shown:].all(2))
 
 
 def _image_mask(path: Path, view: View) -> TissueMask:
-    try:
-        marked = _marked(path)
-    except SlideError:
-        raise
-    except Exception as error:  # a damaged file can make a decoder raise anything
-        raise SlideError(f"{path} cannot be read as a mask: {error}. Give a PNG, TIFF or GeoJSON.") from error
+    marked = _marked(path)
     bounds, cells = view.bounds, view.bounds.cells(CELL)
     if marked.shape == cells.shape:
         return TissueMask(marked.astype(np.uint8))

@@ -21,7 +21,18 @@ Scale = Annotated[float, Field(ge=1e-4, le=1e7)]
 """A pixel size, or a ratio of two."""
 Length = Annotated[int, Field(gt=0, le=10**9)]
 
-Flag = Literal["unfamiliar", "stain-on-glass", "inverted", "lost-structure"]
+Flag = Literal[
+    "unfamiliar", "stain-on-glass", "inverted", "lost-structure", "other-stain", "wrong-scale", "blurred"
+]
+FLAG_MEANINGS: dict[Flag, str] = {
+    "unfamiliar": "Much of the tissue is unlike the model's training tissue.",
+    "stain-on-glass": "Bare glass was stained.",
+    "inverted": "What is bright in the source came out dark.",
+    "lost-structure": "The output does not follow the source's fine structure.",
+    "other-stain": "The slide looks like IHC or a special stain, and the model needs H&E.",
+    "wrong-scale": "The cells look too large or too small. Check the slide's pixel size.",
+    "blurred": "The slide looks out of focus, or its pixels are smaller than it says.",
+}
 
 MAP_SIDE, MAP_UNIT = 192, 32
 
@@ -100,7 +111,7 @@ class UnfamiliarityMap(Record):
         return self
 
     def ratios(self) -> NDArray[np.float64]:
-        """Distance from the training tissue, over the threshold: above 1 is unfamiliar. NaN is glass."""
+        """The strongest reason for doubt, over its threshold: above 1 is doubtful. NaN is glass."""
         levels = np.frombuffer(b64decode(self.data), np.uint8).reshape(self.rows, self.columns)
         return np.where(levels > 0, levels / MAP_UNIT, np.nan)
 
@@ -112,6 +123,7 @@ class Quality(Record):
     """`incomplete` is a pass in which the familiarity of most of the tissue was not checked."""
     flags: tuple[Flag, ...] = ()
     unfamiliar_share: float | None = None
+    uncertain_share: float | None = None
     stain_on_glass: float | None = None
     brightness_correlation: float | None = None
     structure_kept: float | None = None
@@ -119,10 +131,10 @@ class Quality(Record):
 
 
 class Provenance(Record):
-    format_version: Literal[1, 2] = 2
-    """Version 2 adds `quality`."""
+    format_version: Literal[1, 2, 3] = 3
+    """Version 2 adds `quality`. Version 3 adds marker maps, and the checks of the marker family."""
     software: str = f"virtstain {__version__}"
-    kind: Literal["virtual-stain", "sample", "warped"]
+    kind: Literal["virtual-stain", "marker-map", "sample", "warped"]
     synthetic: bool = True
     name: str
     mpp: Scale

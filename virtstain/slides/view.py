@@ -94,7 +94,7 @@ class View:
         # What is mirrored may lie beyond `box`.
         reach = max(-box.x, -box.y, box.right - self.bounds.right, box.bottom - self.bounds.bottom)
         inside = box.grow(reach + 1).clip(self.bounds)
-        return _extend(self._read_inside(inside), inside, box, outside)
+        return extend(self._read_inside(inside), inside, box, outside)
 
     def read_large(self, box: Box) -> Pixels:
         """Like `read`, on all cores, and holding only a piece of the stored level for each."""
@@ -131,7 +131,7 @@ class View:
         if box.clip(bounds) == box:
             return self.reader.read(self.level, box, shrink)
         inside = box.grow(1).clip(bounds)
-        return _extend(self.reader.read(self.level, inside, shrink), inside, box, "edge")
+        return extend(self.reader.read(self.level, inside, shrink), inside, box, "edge")
 
 
 def in_pieces(box: Box, side: int, draw: Callable[[Box], Pixels]) -> Pixels:
@@ -142,7 +142,7 @@ def in_pieces(box: Box, side: int, draw: Callable[[Box], Pixels]) -> Pixels:
     return pixels
 
 
-def _extend(pixels: Pixels, inside: Box, box: Box, mode: str) -> Pixels:
+def extend(pixels: Pixels, inside: Box, box: Box, mode: str) -> Pixels:
     """`box`, from `pixels` that cover `inside`, continued outward."""
     both = Box.around((inside, box))
     margins = inside.y - both.y, both.bottom - inside.bottom, inside.x - both.x, both.right - inside.right

@@ -121,10 +121,16 @@ class Cutter:
     ) -> tuple[Pixels, Pixels]:
         """A crop, and its guide: the partner averaged over squares of `pool`, with 255 as a fourth channel
         where it can be trusted."""
+        return self.cut_place(rng, glass_share, pool)[1:]
+
+    def cut_place(
+        self, rng: np.random.Generator, glass_share: float, pool: int | None = None
+    ) -> tuple[Place, Pixels, Pixels]:
+        """Like `cut`, after the crop's place."""
         for _ in range(_ATTEMPTS):
             place = self.places.draw(rng, glass_share)
             try:
-                return self.shelf.read(place.section, place.box), self._guide(place, pool)
+                return place, self.shelf.read(place.section, place.box), self._guide(place, pool)
             except SlideError as error:
                 # One bad tile must not end a run of days.
                 cause = error

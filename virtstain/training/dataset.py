@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from virtstain.errors import UsageError
-from virtstain.files import digest
+from virtstain.files import digest, fingerprint
 from virtstain.training.listing import Entry, Listing
 from virtstain.training.options import Reporter, TrainOptions
 from virtstain.training.pairing import pair_up
@@ -33,7 +33,12 @@ class Dataset:
             ]
             for side in (self.sources, self.targets)
         ]
-        return digest(sides)
+        labels = [
+            (s.scan.fingerprint, fingerprint([path]), s.scan.entry.collection)
+            for s in self.sources
+            if (path := s.scan.entry.labels)
+        ]
+        return digest(sides, *labels)
 
     @property
     def slides_seen(self) -> tuple[str, ...]:
@@ -42,9 +47,10 @@ class Dataset:
         return tuple(s.scan.fingerprint for s in sections if not s.scan.is_tile and not s.held.all())
 
 
-def two_stains(
+def paired_sections(
     listing: Listing, options: TrainOptions, mpp: float | None, transforms: Path, reporter: Reporter
-) -> Dataset:
+) -> tuple[list[Section], list[Section]]:
+    """The sources and the targets, with the pairs among them registered."""
     scans = [
         read_headers(entries, own or options.slide_mpp, reporter)
         for entries, own in ((listing.sources, options.source_mpp), (listing.targets, options.target_mpp))
@@ -56,13 +62,16 @@ def two_stains(
     mpp = mpp or natural_mpp(scans[0])
     sources, targets = (survey(side, mpp, reporter) for side in scans)
     pair_up(listing.pairs, [*targets[::-1], *sources[::-1]], options.aligned, transforms, reporter)
-    sources, targets = without_copies(sources), without_copies(targets)
+    return without_copies(sources), without_copies(targets)
+
+
+def split_sections(sources: list[Section], targets: list[Section], reporter: Reporter) -> Dataset:
     return _told(Dataset(sources, targets, hold_out(sources, targets)), reporter)
 
 
 def one_stain(entries: list[Entry], slide_mpp: float | None, mpp: float, reporter: Reporter) -> Dataset:
     sections = without_copies(survey(read_headers(entries, slide_mpp, reporter), mpp, reporter))
-    return _told(Dataset(sections, [], hold_out(sections)), reporter)
+    return split_sections(sections, [], reporter)
 
 
 def _told(dataset: Dataset, reporter: Reporter) -> Dataset:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from virtstain.errors import TrainingError, UsageError
+from virtstain.errors import ModelError, TrainingError, UsageError
 from virtstain.files import Paths, StrPath
 from virtstain.inference.arrays import ArrayStainer
 from virtstain.metrics.markers import GRAIN
@@ -50,6 +50,11 @@ def distill(
     """
     started, options, reporter = time.perf_counter(), options or DistillOptions(), Reporter(progress)
     teacher = as_model(model)
+    if teacher.card.architecture.family == "marker":
+        raise ModelError(
+            f"{teacher.card.name} is of the marker family, and is about as fast as a student would be. "
+            "Use it as it is, or give --model a ResNet generator."
+        )
     entries, folder = with_holdout(list_slides(slides), options.holdout), RunFolder(Path(out), options)
     inputs = {teacher.folder / CARD_FILE, *(entry.folder or entry.path for entry in entries)}
     with joined(options.device, options.precision) as ranks:

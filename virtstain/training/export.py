@@ -16,7 +16,7 @@ from virtstain.modelstore.familiarity import Familiarity
 from virtstain.modelstore.glass import glass_response
 from virtstain.modelstore.model import Model, serialise, write_model
 from virtstain.nets.architecture import Architecture
-from virtstain.nets.student import Network
+from virtstain.nets.families import Network
 from virtstain.slides.provenance import Colour
 from virtstain.slides.readers.base import Pixels
 

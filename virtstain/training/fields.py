@@ -1,6 +1,7 @@
 """Fixed fields of tissue: choosing them, and staining them as `infer` would."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -16,6 +17,8 @@ from virtstain.threads import ahead
 from virtstain.training.crops import LEAST_TISSUE, Place
 from virtstain.training.sections import PLOT, Grid, Section
 from virtstain.training.shelf import Shelf
+
+T = TypeVar("T")
 
 CONTEXT = 64
 
@@ -40,11 +43,11 @@ class Fields:
         return [stainer(pixels, CONTEXT) for pixels in self._seen]
 
 
-def held_out_fields(sections: Sequence[Section], most: int) -> list[Place]:
-    """Up to `most` fields of held-out tissue that do not overlap: of 256 px, or less if few of those fit."""
+def held_out_fields(sections: Sequence[Section], most: int, largest: int = 256) -> list[Place]:
+    """Up to `most` fields of held-out tissue that do not overlap, of `largest` px or less."""
     held = [section for section in sections if section.held.any()]
     best: list[Place] = []
-    for size in (256, 128, 64, 32):
+    for size in (size for size in (256, 128, 64, 32) if size <= largest):
         fields = [field for section in held for field in grid_fields(section, section.held, size)]
         best = [field for field in fields if field.mask(field.section.trusted, PLOT).mean() >= 0.5] or fields
         if len(best) >= min(8, most):
@@ -57,7 +60,7 @@ def held_out_fields(sections: Sequence[Section], most: int) -> list[Place]:
     return spread(best, most)
 
 
-def spread(fields: Sequence[Place], most: int) -> list[Place]:
+def spread(fields: Sequence[T], most: int) -> list[T]:
     """A fixed random choice, in order."""
     return [fields[n] for n in sorted(np.random.default_rng(0).permutation(len(fields))[:most])]
 

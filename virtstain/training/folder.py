@@ -135,7 +135,7 @@ class RunFolder:
             rows = [(c.step, *map(c.scores.get, names), " ".join(c.faults)) for c in checks]
             write_table(self.inner / "scores.csv", ("step", *names, "faults"), rows)
             for title, chosen in (
-                ("Held-out scores", ("correlation", "dice", "cwssim")),
+                ("Held-out scores", ("correlation", "dice", "auc", "cwssim")),
                 ("Fidelity, dB", ("psnr",)),
             ):
                 lines = {
@@ -150,6 +150,6 @@ class RunFolder:
 def _difference(name: str, value: object) -> str:
     if name == "data":
         return "other slides, pixel sizes, transforms or held-out tissue"
-    if name in ("init", "model"):
+    if name in ("init", "model", "painter", "encoder_weights"):
         return f"{'another' if value else 'no'} {flag(name)}"
     return f"no {flag(name)}" if value is None else flag(name) if value is True else f"{flag(name)} {value}"

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from virtstain.errors import TrainingError
 from virtstain.inference.quality import INVERTED
+from virtstain.modelstore.model import Model
 from virtstain.slides.provenance import Chromogen
 from virtstain.training.checkpoints import Check
 from virtstain.training.options import Scores
+from virtstain.training.sections import Section
 
 SETTLED = 200
 """Before this step, a network's output is still mostly chance."""
@@ -22,6 +24,7 @@ UNCHECKED = (
     "Marker placement is unchecked: no serial section was held out. Unpaired training can look right and "
     "stain the wrong tissue. Train with --pairs, or compare with real sections by virtstain eval."
 )
+GENERAL_LIMIT = "It has no clinical validity, and is untested on other laboratories, scanners and tissues."
 SEEN_BEFORE = (
     "The starting model was trained on a slide that is held out here. "
     "Unless it held out the same tissue, the "
@@ -68,6 +71,16 @@ def concerns(scores: Scores, chromogens: Sequence[Chromogen]) -> list[str]:
     found = [FAULTS[name] for name in faults(scores)]
     if "cwssim" not in scores:
         return [*found, UNCHECKED]
+    return found + placement_concerns(scores, chromogens)
+
+
+def seen_before(start: Model | None, sources: Sequence[Section]) -> list[str]:
+    seen = set(start.card.training_data.slides if start else ())
+    return [SEEN_BEFORE] if any(s.held.any() and s.scan.fingerprint in seen for s in sources) else []
+
+
+def placement_concerns(scores: Scores, chromogens: Sequence[Chromogen]) -> list[str]:
+    found = []
     for name in (chromogen.name for chromogen in chromogens):
         if (scores[f"{name}_real_area"] or 0) < LEAST_AREA:
             found.append(f"The held-out section shows almost no {name}, so its placement is unchecked.")

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 from virtstain.modelstore.card import REVERSE_FOLDER
 from virtstain.nets.devices import precision_of, within_memory
@@ -21,6 +22,7 @@ class Job(ABC):
     shelf: Shelf
     reporter: Reporter
     started: float
+    has_reverse: ClassVar[bool] = False
 
     def run(self, data: Dataset, checkpoint: Checkpoint) -> TrainResult:
         self.data, resumed, out = data, checkpoint.step, self.folder.out
@@ -33,7 +35,7 @@ class Job(ABC):
         return TrainResult(
             status="up-to-date" if finished else "done",
             model=out,
-            reverse=out / REVERSE_FOLDER if checkpoint.run.command == "train" else None,
+            reverse=out / REVERSE_FOLDER if self.has_reverse else None,
             steps=checkpoint.run.recipe["steps"],
             resumed_steps=resumed,
             held_out=data.held_out,

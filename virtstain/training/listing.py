@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from virtstain.errors import SlideError, TableError, UsageError
+from virtstain.errors import NoHeaderError, SlideError, TableError, UsageError
 from virtstain.files import Paths, as_paths
 from virtstain.geometry import Box, whole_numbers
 from virtstain.slides.finding import is_collection, pixel_size, slides_under
 from virtstain.slides.writers.formats import stem_of
 from virtstain.splits import TRAIN, split_named
-from virtstain.tables import PATIENT_COLUMNS, Row, Table, is_table, name_key, read_table
+from virtstain.tables import PATIENT_COLUMNS, Row, is_table, name_key, read_table
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Entry:
     """All of it, or a region in level-0 pixels."""
     folder: Path | None = None
     """The named folder that it was found in."""
+    labels: Path | None = None
+    collection: str = ""
+    """The laboratory or dataset that it comes from."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,12 @@ class Listing:
     """Their entries are among the sources and targets."""
 
     @property
+    def labels(self) -> list[Path]:
+        return [entry.labels for entry in self.sources if entry.labels]
+
+    @property
     def inputs(self) -> set[Path]:
-        return {entry.folder or entry.path for entry in (*self.sources, *self.targets)}
+        return {*(entry.folder or entry.path for entry in (*self.sources, *self.targets)), *self.labels}
 
 
 def list_slides(given: Paths | None) -> list[Entry]:
@@ -76,7 +83,7 @@ def list_both(source: Paths | None, target: Paths | None, pairs: Path | None, al
         listing.pairs = _paired_by_name(sources, targets)
     listing.sources += sources
     listing.targets += targets
-    if not (listing.sources and listing.targets):
+    if not (listing.sources and (listing.targets or listing.labels)):
         raise UsageError(
             "Give --source and --target, or --pairs, or a --source that holds trainA and trainB."
         )
@@ -122,12 +129,25 @@ def _paired_by_name(sources: Sequence[Entry], targets: Sequence[Entry]) -> list[
 
 def _read_pairs(path: Path) -> Listing:
     """A row with only a source, or only a target, is unpaired data."""
-    table: Table = read_table(path, ("source", "target"))
+    try:
+        table = read_table(path, ("source", "labels"))
+    except NoHeaderError:
+        try:
+            table = read_table(path, ("source", "target"))
+        except NoHeaderError as error:
+            raise NoHeaderError(f"{error} For masks or outlines, the columns are source, labels.") from None
     listing, patient, seen = Listing(), table.first_used(PATIENT_COLUMNS), dict[Path, str]()
     for row in table.rows:
         sides = {side: _entry(path, row, side, patient) for side in ("source", "target") if row.text(side)}
         if not sides:
             raise TableError(f"{row.where} has neither a source nor a target. Fill it in, or remove the row.")
+        if "source" in sides:
+            labels = row.path("labels", path.parent) if row.text("labels") else None
+            sides["source"] = replace(
+                sides["source"], labels=labels, collection=name_key(row.text("collection"))
+            )
+        elif row.text("labels"):
+            raise TableError(f"{row.where} has labels but no source. Labels are drawn on the H&E slide.")
         for entry in sides.values():
             if entry.path.resolve() in seen:
                 raise TableError(f"{row.where} repeats {entry.path} from {seen[entry.path.resolve()]}.")
@@ -139,8 +159,11 @@ def _read_pairs(path: Path) -> Listing:
             listing.pairs.append(Pair(sides["source"], sides["target"], transform))
         for side, entry in sides.items():
             (listing.sources if side == "source" else listing.targets).append(entry)
-    if not listing.pairs:
-        raise TableError(f"{path} has no row with both a source and a target. Use --source and --target.")
+    if not listing.pairs and not listing.labels:
+        raise TableError(
+            f"{path} has no row with both a source and a target, and none with labels. Use --source and "
+            "--target."
+        )
     return listing
 
 

@@ -16,6 +16,7 @@ Scores = dict[str, float | None]
 _LIMITS = {
     "mpp": (0.05, 32),
     "steps": (1, 10**7),
+    "painter_steps": (0, 10**7),
     "batch_size": (1, 4096),
     "crop_size": (32, 2048),
     "tile_size": (32, 2048),
@@ -37,6 +38,10 @@ class Preset(StrEnum):
     PAPER = "paper"
     CYCLEGAN = "cyclegan"
     TINY = "tiny"
+    MARKER = "marker"
+
+
+NEW_PAINTER = "new"
 
 
 def flag(field: str) -> str:
@@ -79,7 +84,8 @@ class RunOptions(_Options):
 class TrainOptions(RunOptions):
     """Each field is the `train` option of the same name. None leaves the choice to the preset."""
 
-    preset: Preset | str = Preset.DEFAULT
+    preset: Preset | str | None = None
+    """By default `marker` if there are labels or `init` is of that family, and otherwise `default`."""
     mpp: float | None = None
     source_mpp: float | None = None
     target_mpp: float | None = None
@@ -94,10 +100,15 @@ class TrainOptions(RunOptions):
     licence: str | None = None
     compile: bool | None = None
     keep_going: bool = False
+    positive: tuple[str, ...] = ()
+    nuclear: bool = False
+    painter: StrPath | None = None
+    painter_steps: int | None = None
+    encoder_weights: StrPath | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.preset not in list(Preset):
+        if self.preset not in (None, *Preset):
             raise UsageError(f"--preset {self.preset} is unknown. Use {', '.join(Preset)}.")
 
 

@@ -75,7 +75,7 @@ PRESETS = {
 
 def choose_recipe(options: TrainOptions, mpp: float, crop: int, pixels: int, processes: int) -> Recipe:
     """`pixels` is the tissue to train on, in the larger of the two stains."""
-    preset = PRESETS[Preset(options.preset)]
+    preset = PRESETS[Preset(options.preset or Preset.DEFAULT)]
     batch = options.batch_size or ceil_div(preset.batch_size, processes) * processes
     # The paper's tiles overlap by a quarter.
     epochs = math.ceil(PAPER_EPOCHS * pixels / (0.75 * crop) ** 2 / batch)

@@ -66,6 +66,11 @@ class Section:
     to_partner: Direction | None = field(default=None, repr=False)
     """None if the two are aligned as they are."""
 
+    @property
+    def is_supervised(self) -> bool:
+        """Whether labels or a serial section say where its marker is."""
+        return self.partner is not None or self.scan.entry.labels is not None
+
 
 def read_headers(entries: Sequence[Entry], slide_mpp: float | None, reporter: Reporter) -> list[Scan]:
     """A named file must be usable. What only lies in a folder is passed over, with a warning."""
@@ -93,7 +98,7 @@ def read_headers(entries: Sequence[Entry], slide_mpp: float | None, reporter: Re
             else:
                 errors.append(result)
             reporter.advance("Opening", number, len(entries))
-    if not scans:
+    if errors and not scans:
         raise errors[0]
     if errors:
         reporter.warn(f"{len(errors)} files are not used. " + " ".join(map(str, errors[:5])))
@@ -150,6 +155,6 @@ def survey(scans: Sequence[Scan], mpp: float, reporter: Reporter) -> list[Sectio
 def without_copies(sections: Sequence[Section]) -> list[Section]:
     """One of each content, so that no copy of held-out tissue is trained on. Every pair is kept."""
     first: dict[str, Section] = {}
-    for section in sorted(sections, key=lambda s: (s.partner is None, not s.held.any())):
+    for section in sorted(sections, key=lambda s: (s.partner is None, not s.held.any(), not s.is_supervised)):
         first.setdefault(section.scan.fingerprint, section)
     return [s for s in sections if s.partner is not None or first[s.scan.fingerprint] is s]

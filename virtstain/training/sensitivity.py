@@ -17,6 +17,7 @@ from virtstain.modelstore.model import Model, as_model
 from virtstain.nets import colours
 from virtstain.nets.devices import choose_target, running_on
 from virtstain.nets.kernels import Target
+from virtstain.nets.marker.network import MarkerNetwork
 from virtstain.nets.pixels import to_input
 from virtstain.nets.trainable import trainable
 from virtstain.pictures.curves import draw_curves
@@ -108,7 +109,9 @@ def embedding_errors(
     model: Model, target: Target, changes: Sequence[tuple[str, float]]
 ) -> Callable[[Tensor], Tensor]:
     """A function from a uint8 tile to the error under each change, and last the embedding's variance."""
-    network = trainable(copy.deepcopy(model.generator).to(target.device), target.dtype)  # type: ignore[type-var]
+    network = copy.deepcopy(model.generator).to(target.device)
+    if not isinstance(network, MarkerNetwork):
+        network = trainable(network, target.dtype)  # type: ignore[type-var]
 
     def probe(tile: Tensor) -> Tensor:
         x = to_input(tile.to(target.device)[None])

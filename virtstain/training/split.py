@@ -15,8 +15,8 @@ SHARE, _MOST_TISSUE = 0.2, 0.35
 
 def hold_out(sources: Sequence[Section], targets: Sequence[Section] = ()) -> str:
     """Mark the held-out squares of every section, unless the user did. Says what they are, namelessly."""
-    # Only pairs can show whether the marker is right.
-    candidates = [section for section in sources if section.partner is not None] or list(sources)
+    # Only pairs and labels can show whether the marker is right.
+    candidates = [section for section in sources if section.is_supervised] or list(sources)
     candidates = [section for section in candidates if section.tissue.any()] or candidates
     candidates.sort(key=lambda section: section.scan.entry.path)
     amounts = Counter[str]()

@@ -1,47 +1,25 @@
-"""From slides to a model."""
+"""From slides to a model: choosing the family, and running its job."""
 
 import time
-from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-
-import numpy as np
-import torch
-from torch import Tensor
 
 from virtstain.errors import ModelError, UsageError
 from virtstain.files import Paths, StrPath
-from virtstain.inference.transfer import Transfer
-from virtstain.metrics.markers import Unmixer
-from virtstain.modelstore.card import CARD_FILE, REVERSE_FOLDER, TrainingData
+from virtstain.modelstore.card import CARD_FILE, DEFAULT_MODEL, REVERSE_FOLDER, builtin_models
 from virtstain.modelstore.model import Model, load_model
-from virtstain.nets.devices import precision_of
-from virtstain.nets.generator import Generator
-from virtstain.nets.pixels import to_input
-from virtstain.pictures.sheet import draw_sheet
-from virtstain.slides.provenance import Chromogen, parse_chromogen
-from virtstain.training import health
-from virtstain.training.batches import Batches
-from virtstain.training.calibration import calibrating
-from virtstain.training.checkpoints import Check, Checkpoint, Run, stored_recipe
-from virtstain.training.crops import Cutter, find_places
-from virtstain.training.cyclegan import CycleGan, compiles_well
-from virtstain.training.dataset import Dataset, two_stains
-from virtstain.training.export import Exporter, name_for
-from virtstain.training.fields import Fields, held_out_fields
-from virtstain.training.folder import RunFolder, what_is_asked
-from virtstain.training.job import Job
+from virtstain.training.cyclegan_job import CycleGanJob
+from virtstain.training.folder import RunFolder
 from virtstain.training.listing import Listing, list_both, with_holdout
-from virtstain.training.loop import Loop
-from virtstain.training.options import OnEvent, Preset, Reporter, Scores, TrainOptions, TrainResult
+from virtstain.training.marker.marker_job import MarkerJob
+from virtstain.training.options import NEW_PAINTER, OnEvent, Preset, Reporter, TrainOptions, TrainResult, flag
 from virtstain.training.ranks import joined
-from virtstain.training.recipes import PRESETS, Recipe, choose_recipe
 from virtstain.training.shelf import Shelf
-from virtstain.training.validation import score
 
-_STATISTICS_BATCHES, _STATISTICS_PIXELS = 8, 1 << 20
+_ONLY_FOR_MARKER = ("positive", "nuclear", "painter", "painter_steps", "encoder_weights")
+_NOT_FOR_MARKER = ("width", "blocks", "guide_weight", "compile")
 
 
 def train(
@@ -53,174 +31,91 @@ def train(
     options: TrainOptions | None = None,
     progress: OnEvent | None = None,
 ) -> TrainResult:
-    """Train a model from `source` to `target` slides or tiles, from a table of serial `pairs`, or from both.
+    """Train a model from `source` to `target` slides or tiles, from a table, or from both.
+
+    The table `pairs` lists serial sections, or slides with labels.
 
     The same call goes on where an interrupted one stopped. Under `torchrun`, every process makes it.
     """
     started, options = time.perf_counter(), options or TrainOptions()
     listing = list_both(source, target, Path(pairs) if pairs else None, options.aligned)
     listing.sources = with_holdout(listing.sources, options.holdout)
-    given, folder = _models_to_start_from(options), RunFolder(Path(out), options)
-    inputs = [*listing.inputs, *(model.folder / CARD_FILE for model in given)]
+    init = None if options.init is None else load_model(options.init)
+    options = replace(options, preset=options.preset or _natural_preset(listing, init))
+    is_marker, folder = options.preset == Preset.MARKER, RunFolder(Path(out), options)
+    painter = _painter_to_start_from(listing, options, init) if is_marker else None
+    given = [] if is_marker else _generators_to_start_from(listing, options, init)
+    inputs = [*listing.inputs, *(model.folder / CARD_FILE for model in (init, painter, *given) if model)]
     with joined(options.device, options.precision) as ranks, ExitStack() as held, Shelf() as shelf:
+        if is_marker and ranks.count > 1:
+            raise UsageError("The marker preset runs in one process. Start it without torchrun.")
         ranks.from_leader(lambda: held.enter_context(folder.locked(inputs)))
         reporter = Reporter(progress if ranks.is_leader else None)
-        job = _Job(folder, ranks, shelf, reporter, started, options, given)
+        is_long = options.preset not in (Preset.TINY, Preset.MARKER) and options.steps is None
+        if is_long and ranks.target.device.type == "cpu":
+            reporter.warn(
+                f"On a CPU, --preset {options.preset} can take days. --preset marker takes under an hour, "
+                "and --preset tiny minutes.",
+                passing=True,
+            )
+        common = folder, ranks, shelf, reporter, started, options
+        job = MarkerJob(*common, init, painter) if is_marker else CycleGanJob(*common, given)
         result = job.run(*ranks.from_leader(partial(job.prepare, listing)))
         del job
     return result
 
 
-def _models_to_start_from(options: TrainOptions) -> list[Model]:
-    if options.init is None:
+def _natural_preset(listing: Listing, init: Model | None) -> Preset:
+    is_marker = listing.labels or (init is not None and init.card.architecture.family == "marker")
+    return Preset.MARKER if is_marker else Preset.DEFAULT
+
+
+def _refuse_options(options: TrainOptions, names: tuple[str, ...]) -> None:
+    for name in names:
+        if getattr(options, name) != getattr(TrainOptions(), name):
+            raise UsageError(f"{flag(name)} does not apply to --preset {options.preset}. Leave it out.")
+
+
+def _painter_to_start_from(listing: Listing, options: TrainOptions, init: Model | None) -> Model | None:
+    """For the marker preset, after checking that the options fit it. None is a new painter."""
+    _refuse_options(options, _NOT_FOR_MARKER)
+    if not (listing.labels or listing.pairs):
+        raise UsageError(
+            "The marker preset must be told where the marker is. Give --pairs a table with a labels "
+            "column, or with serial sections under source and target."
+        )
+    if (options.source_stain or "H&E").upper() not in ("H&E", "HE"):
+        raise UsageError("The marker preset starts from H&E. For another stain, use --preset default.")
+    if init is not None and options.encoder_weights is not None:
+        raise UsageError("--init sets the encoder. Leave --encoder-weights out.")
+    painter = None
+    if options.painter is None:
+        painter = init or load_model(builtin_models()[DEFAULT_MODEL])
+    elif options.painter != NEW_PAINTER:
+        painter = load_model(options.painter)
+    for model in (init, painter):
+        if model is not None and model.card.architecture.family != "marker":
+            raise ModelError(
+                f"{model.card.name} is not of the marker family, so the marker preset cannot start from it. "
+                f"Use {DEFAULT_MODEL}, or a model that was trained with labels."
+            )
+    return painter
+
+
+def _generators_to_start_from(listing: Listing, options: TrainOptions, init: Model | None) -> list[Model]:
+    """For the other presets, after checking that the options fit them."""
+    _refuse_options(options, _ONLY_FOR_MARKER)
+    if not listing.targets:
+        raise UsageError(
+            f"--preset {options.preset} needs IHC sections, and uses no labels. Use --preset marker."
+        )
+    if init is None:
         return []
-    model = load_model(options.init)
-    if not isinstance(model.generator, Generator):
-        raise ModelError(f"{model.card.name} is a student, and cannot be trained on. Start from its teacher.")
+    if init.card.architecture.family == "student":
+        raise ModelError(f"{init.card.name} is a student, and cannot be trained on. Start from its teacher.")
+    if init.card.architecture.family == "marker":
+        raise ModelError(f"{init.card.name} is of the marker family. Train on it with --preset marker.")
     if options.width is not None or options.blocks is not None:
         raise UsageError("--init sets the network. Leave --width and --blocks out.")
-    reverse = model.folder / REVERSE_FOLDER
-    return [model, load_model(reverse)] if (reverse / CARD_FILE).exists() else [model]
-
-
-@dataclass
-class _Job(Job):
-    options: TrainOptions
-    given: list[Model]
-
-    @cached_property
-    def chromogens(self) -> tuple[Chromogen, ...]:
-        inherited = self.given[0].card.chromogens if self.given else ()
-        chromogens = tuple(map(parse_chromogen, self.options.chromogens)) or inherited
-        return chromogens or (parse_chromogen("dab"),)
-
-    def prepare(self, listing: Listing) -> tuple[Dataset, Checkpoint]:
-        """On the leader."""
-        options, start = self.options, self.given[0].card if self.given else None
-        Unmixer(self.chromogens)
-        mpp = options.mpp or (start.mpp if start else None)
-        data = two_stains(listing, options, mpp, self.folder.inner / "transforms", self.reporter)
-        asked = what_is_asked(options, data=data.identity, init=start and start.weights_sha256)
-        if (checkpoint := self.folder.earlier("train", asked, self.reporter)) is not None:
-            return data, checkpoint
-        usual = PRESETS[Preset(options.preset)].crop_size
-        places = find_places((data.sources, data.targets), options.crop_size, usual)
-        if start is not None:
-            options = replace(options, width=start.architecture.width, blocks=start.architecture.blocks)
-        pixels = max(side.tissue_pixels for side in places)
-        recipe = choose_recipe(options, data.sources[0].mpp, places[0].size, pixels, self.ranks.count)
-        if not any(section.partner for section in places[0].used):
-            recipe = recipe.model_copy(update={"guide": 0})
-        return data, Checkpoint(Run(command="train", asked=asked, recipe=recipe.model_dump()))
-
-    def _concerns(self, scores: Scores) -> list[str]:
-        seen = set(self.given[0].card.training_data.slides if self.given else ())
-        leaks = any(section.held.any() and section.scan.fingerprint in seen for section in self.data.sources)
-        return health.concerns(scores, self.chromogens) + [health.SEEN_BEFORE] * leaks
-
-    def _learn(self, checkpoint: Checkpoint) -> None:
-        self.recipe = stored_recipe(Recipe, checkpoint, self.folder.checkpoint)
-        recipe, ranks, device = self.recipe, self.ranks, self.ranks.target.device
-        sides = find_places((self.data.sources, self.data.targets), recipe.crop_size, recipe.crop_size)
-        self.cutters = (
-            Cutter(sides[0], self.shelf, self.reporter),
-            Cutter(sides[1], self.shelf, self.reporter),
-        )
-        batches = Batches(self.cutters, recipe, ranks.share(recipe.batch_size), Transfer(device))
-        ranks.from_leader(self._announce)
-        generators = [model.generator for model in self.given if isinstance(model.generator, Generator)]
-        compiled = compiles_well(device) if self.options.compile is None else self.options.compile
-        self.gan = CycleGan(recipe, ranks, self._statistics_sample, generators, compiled)
-        loop = Loop(self.gan, batches, self._check, self._watch, self.folder, ranks, self.reporter)
-        loop.run(checkpoint, self.options.check_every)
-        ranks.from_leader(lambda: self._finish(checkpoint.run.checks[-1]))
-
-    def _announce(self) -> None:
-        """Whatever could fail at a check or at the end is tried now."""
-        recipe, data = self.recipe, self.data
-        most = 24 if self.ranks.target.device.type == "cpu" else 96
-        self.fields = Fields(held_out_fields(data.sources, most), self.shelf)
-        self.exporters = self._exporter(0), self._exporter(1)
-        self.reporter.say(
-            f"Training {self._description()} On {self.ranks.count} x {self.ranks.target.device}, in "
-            f"{precision_of(self.ranks.target)}. Curves and samples: {self.folder.inner}"
-        )
-        for cutter, sections in zip(self.cutters, (data.sources, data.targets), strict=True):
-            used = set(cutter.places.used)
-            if unused := [s.scan.entry.path for s in sections if s not in used and not s.held.all()]:
-                self.reporter.warn(
-                    f"{len(unused)} images have no {recipe.crop_size} px crop of tissue, and are not used: "
-                    + ", ".join(map(str, unused[:5]))
-                )
-        if not self.fields.real:
-            self.reporter.warn(health.UNCHECKED)
-        elif not recipe.guide:
-            self.reporter.say("The pairs score this run but do not guide it. --guide-weight 20 would.")
-
-    def _description(self) -> str:
-        recipe, data = self.recipe, self.data
-        guided = f"guided by {data.pairs} pair{'s' * (data.pairs > 1)}" if recipe.guide else "unpaired"
-        start = f", starting from {self.given[0].card.name}" if self.given else ""
-        return (
-            f"with the {self.options.preset} preset{start}, {guided}, on {len(data.sources)} source and "
-            f"{len(data.targets)} target images at {data.sources[0].mpp:g} µm/px: {recipe.steps:,} steps of "
-            f"{recipe.batch_size} crops of {recipe.crop_size} px."
-        )
-
-    def _exporter(self, side: int) -> Exporter:
-        options, start = self.options, self.given[0].card if self.given else None
-        stains = (
-            options.source_stain or (start.source_stain if start else "H&E"),
-            options.target_stain or (start.target_stain if start else "IHC"),
-        )
-        seen = dict.fromkeys((*(start.training_data.slides if start else ()), *self.data.slides_seen))
-        description = f"Trained {self._description()} Held out: {self.data.held_out}."
-        facts = {
-            "name": name_for(self.folder.out, options.name) + "-reverse" * side,
-            "source_stain": stains[side],
-            "target_stain": stains[1 - side],
-            "chromogens": () if side else self.chromogens,
-            "mpp": self.data.sources[0].mpp,
-            "cell_px": self.recipe.crop_size,
-            "training_data": TrainingData(description=description, slides=tuple(seen)),
-            "licence": options.licence or (start.licence if start else "not stated"),
-            "caveat": "Research model" if self.fields.real and not side else "Placement unchecked",
-        }
-        rng, cutter = np.random.default_rng(0), self.cutters[side]
-        return Exporter(facts, [cutter.cut(rng, 0)[0] for _ in range(4)], cutter.glass())
-
-    def _statistics_sample(self, side: int) -> Iterator[Tensor]:
-        rng = np.random.default_rng((self.recipe.seed, 2, side))
-        count = min(max(_STATISTICS_PIXELS // self.recipe.crop_size**2, 4), 32)
-        for _ in range(_STATISTICS_BATCHES):
-            crops = np.stack([self.cutters[side].cut(rng)[0] for _ in range(count)])
-            yield to_input(torch.from_numpy(crops).to(self.ranks.target.device))
-
-    def _check(self, step: int) -> Check:
-        unfinished = [f"A snapshot after step {step:,} of {self.recipe.steps:,}."]
-        model = self.exporters[0].write(self.folder.inner / "latest", self.gan.averaged[0], unfinished)
-        outputs = self.fields.stain(model, self.ranks.target)
-        rows = {"Source": self.fields.sources, "Virtual": outputs, "Real": self.fields.real}
-        self.folder.write_samples(step, draw_sheet(rows, f"Held-out tissue after step {step:,}"))
-        scores = score(self.fields, outputs, self.chromogens, self.exporters[1].glass)
-        self.reporter.say(f"Step {step:,}: {health.summary(scores, self.chromogens)}")
-        return Check(step=step, scores=scores, faults=health.faults(scores))
-
-    def _watch(self, checks: Sequence[Check]) -> None:
-        if not self.options.keep_going:
-            health.stop_if_lost(checks, self.recipe.steps)
-        if health.SETTLED <= checks[-1].step < self.recipe.steps:
-            for fault in checks[-1].faults:
-                self.reporter.warn(health.FAULTS[fault], passing=True)
-
-    def _finish(self, last: Check) -> None:
-        general = "It has no clinical validity, and is untested on other laboratories, scanners and tissues."
-        scored = f"Held-out scores ({self.data.held_out}): {health.summary(last.scores, self.chromogens)}."
-        limits = [scored, *self._concerns(last.scores), general]
-        reverse = ["It was trained beside the forward model, and was not scored.", general]
-        there, back = (
-            calibrating(side, self.shelf, self.ranks.target, self.reporter)
-            for side in (self.data.sources, self.data.targets)
-        )
-        self.exporters[1].write(self.folder.out / REVERSE_FOLDER, self.gan.averaged[1], reverse, back)
-        self.exporters[0].write(self.folder.out, self.gan.averaged[0], limits, there)
+    reverse = init.folder / REVERSE_FOLDER
+    return [init, load_model(reverse)] if (reverse / CARD_FILE).exists() else [init]

@@ -21,6 +21,8 @@ _FLAGS = {
     "stain-on-glass": "stain on glass",
     "inverted": "inverted brightness",
     "lost-structure": "lost structure",
+    "other-stain": "not H&E",
+    "wrong-scale": "wrong pixel size",
 }
 
 
@@ -98,6 +100,8 @@ def _checks(member: Member) -> str | None:
     text = f"{_VERDICTS[quality.verdict]}{': ' * bool(flags)}{flags}."
     if quality.unfamiliar_share is not None:
         text += f" {quality.unfamiliar_share:.1%} of the tissue is unfamiliar to the model."
+    if quality.uncertain_share is not None:
+        text += f" The marker is uncertain in {quality.uncertain_share:.1%}."
     return text
 
 

@@ -100,7 +100,17 @@ class Reader(ABC):
         return SlideError(f"{self.path} is {what}. virtstain needs an 8-bit RGB brightfield scan.")
 
     def require_rgb(self, channels: int, dtype: np.dtype[Any] | None, planes: int, names: list[str]) -> None:
-        """Refuse anything but one plane of 8-bit red, green and blue. `names` are the channels' names."""
+        """Refuse anything but one plane of 8-bit red, green and blue. `names` are the channels' names.
+
+        Our own marker maps pass too, and are read as grey.
+        """
+        if (
+            self.provenance
+            and self.provenance.kind == "marker-map"
+            and (channels, dtype, planes) == (1, np.uint8, 1)
+        ):
+            self.is_colour = False
+            return
         bits = "8-bit" if dtype == np.uint8 else f"{np.dtype(dtype).itemsize * 8}-bit ({dtype})"
         dyes = ("dapi", "hoechst", "fitc", "tritc", "cy3", "cy5", "gfp", "alexa", "opal", "texas")
         if any(dye in name.lower() for name in names for dye in dyes):

@@ -56,6 +56,8 @@ class ZarrReader(Reader):
             raise self.unreadable(level, box, error) from error
         order = [axis for axis in self._axes if axis in wanted]
         pixels = pixels.transpose([order.index(axis) for axis in wanted])
+        if not self.is_colour:
+            return pixels.repeat(3, axis=2)
         return np.ascontiguousarray(pixels[..., self._order] if self._order else pixels)
 
     def close(self) -> None:
@@ -100,7 +102,7 @@ class ZarrReader(Reader):
         if is_tiny or math.prod(array.shards or ()) > _MOST_IN_SHARD * volume:
             raise ValueError(f"its chunks of {chunk['x']} x {chunk['y']} px are too many")
         # Zarr fills in missing chunks without a word, and converters write the metadata before the pixels.
-        if not array.fill_value and not self._has_chunks(array):
+        if not array.fill_value and self.provenance is None and not self._has_chunks(array):
             raise SlideError(
                 f"{self.path} is unfinished: {array.path} has no pixels where its metadata says. "
                 "Convert or copy the slide again."

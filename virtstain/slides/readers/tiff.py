@@ -58,11 +58,11 @@ class TiffReader(Reader):
         channels = sizes.get("C", 1) * _colour_samples(page)
         described = image.findall("{*}Pixels/{*}Channel")
         names, dyes = ([channel.get(key, "") for channel in described] for key in ("Name", "Fluor"))
-        self.require_rgb(channels, series.dtype, len(series) // sizes.get("C", 1), names + dyes)
         # libvips and others keep the XML of an image that they resize or crop.
         if ome_size(image) == (page.imagewidth, page.imagelength):
             self.read_provenance(image.findtext("{*}Description"))
             self.pixel_size = ome_pixel_size(image) or self._recorded_size(page)
+        self.require_rgb(channels, series.dtype, len(series) // sizes.get("C", 1), names + dyes)
         levels = [
             [page for page in level if page is not None and page.parent is self._file]
             for level in series.levels
@@ -96,10 +96,10 @@ class TiffReader(Reader):
             )
         if first.photometric not in _READABLE:
             raise self.not_brightfield("a palette, CMYK, Lab or raw image")
-        self.require_rgb(channels, first.dtype, planes, [])
         self.read_provenance(first.description)
+        self.require_rgb(channels, first.dtype, planes, [])
         self.pixel_size = self._recorded_size(first)
-        return [[page] for page in (first, *filter(_is_level, others))]
+        return [[page] for page in (first, *(other for other in others if _is_level(other, channels)))]
 
     def _recorded_size(self, page: TiffPage) -> PixelSize | None:
         if page.is_svs and (match := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description)):
@@ -134,9 +134,9 @@ class TiffReader(Reader):
         ]
 
 
-def _is_level(page: TiffPage) -> bool:
+def _is_level(page: TiffPage, channels: int = 3) -> bool:
     """Labels, macro images and thumbnails are stored in strips."""
-    return page.is_tiled and _colour_samples(page) == 3
+    return page.is_tiled and _colour_samples(page) == channels
 
 
 def _colour_samples(page: TiffPage) -> int:

@@ -36,8 +36,8 @@ class Tile(NamedTuple):
 class Canvas:
     width: int
     height: int
-    glass: Colour
-    """The colour of everything that is not written."""
+    glass: Colour | tuple[int]
+    """The colour of everything that is not written. One value makes a grey image, in 2-D arrays."""
     provenance: Provenance
     spare_bytes: int = 0
     """By how much the record may grow before the image is finished."""
@@ -54,8 +54,17 @@ class Canvas:
     def description(self) -> str:
         return json.dumps({"virtstain": self.provenance.model_dump(mode="json")})
 
+    @property
+    def channels(self) -> int:
+        return len(self.glass)
+
+    def shape_of(self, box: Box) -> tuple[int, ...]:
+        """Of the array that holds `box`."""
+        return box.shape if self.channels == 1 else (*box.shape, self.channels)
+
     def blank(self, box: Box) -> Pixels:
-        return np.tile(np.array(self.glass * box.width, np.uint8).reshape(1, -1, 3), (box.height, 1, 1))
+        row = np.array(self.glass * box.width, np.uint8)
+        return np.tile(row, box.height).reshape(self.shape_of(box))
 
 
 class Spool:

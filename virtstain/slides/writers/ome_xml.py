@@ -1,15 +1,16 @@
-"""The OME-XML that describes an RGB pyramid."""
+"""The OME-XML that describes a pyramid."""
 
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from virtstain.slides.writers.container import Canvas
 
 _SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
-PRIMARIES = {"Red": "FF0000", "Green": "00FF00", "Blue": "0000FF"}
+CHANNELS = {1: {"Marker probability": "FFFFFF"}, 3: {"Red": "FF0000", "Green": "00FF00", "Blue": "0000FF"}}
+"""Their names and colours, by their number."""
 
 
 def ome_xml(canvas: Canvas, in_tiff: bool) -> bytes:
-    """A TIFF interleaves one channel of three samples; a Zarr store has three channels."""
+    """In RGB, a TIFF interleaves one channel of three samples, and a Zarr store has three channels."""
     record = canvas.provenance
     namespaces = {
         "xmlns": _SCHEMA,
@@ -22,21 +23,23 @@ def ome_xml(canvas: Canvas, in_tiff: bool) -> bytes:
     pixels = SubElement(
         image, "Pixels", ID="Pixels:0", DimensionOrder="XYCZT", Type="uint8", BigEndian="false"
     )
-    for axis, size in zip("XYCZT", (canvas.width, canvas.height, 3, 1, 1), strict=True):
+    for axis, size in zip("XYCZT", (canvas.width, canvas.height, canvas.channels, 1, 1), strict=True):
         pixels.set(f"Size{axis}", str(size))
     for axis in "XY":
         pixels.set(f"PhysicalSize{axis}", repr(record.mpp))
         pixels.set(f"PhysicalSize{axis}Unit", "µm")
-    if in_tiff:
+    if in_tiff and canvas.channels == 3:
         pixels.set("Interleaved", "true")
         SubElement(pixels, "Channel", ID="Channel:0:0", SamplesPerPixel="3")
-        SubElement(pixels, "TiffData", IFD="0", PlaneCount="1")
     else:
-        for index, (name, rgb) in enumerate(PRIMARIES.items()):
+        for index, (name, rgb) in enumerate(CHANNELS[canvas.channels].items()):
             colour = str(int.from_bytes(bytes.fromhex(rgb + "FF"), signed=True))
             SubElement(
                 pixels, "Channel", ID=f"Channel:0:{index}", Name=name, SamplesPerPixel="1", Color=colour
             )
+    if in_tiff:
+        SubElement(pixels, "TiffData", IFD="0", PlaneCount="1")
+    else:
         SubElement(pixels, "MetadataOnly")
     # Raw UTF-8: Bio-Formats cannot parse numeric character references.
     return b'<?xml version="1.0" encoding="UTF-8"?>' + tostring(root, "utf-8")

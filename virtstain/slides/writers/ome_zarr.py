@@ -13,11 +13,10 @@ from virtstain.files import files_under, sync
 from virtstain.geometry import Box
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.writers.container import TILE, Canvas, Container, Index, Tile
-from virtstain.slides.writers.ome_xml import PRIMARIES, ome_xml
+from virtstain.slides.writers.ome_xml import CHANNELS, ome_xml
 from virtstain.threads import ahead
 
 _CODEC = Blosc("lz4", 5, Blosc.NOSHUFFLE)
-_LENGTHS = struct.Struct("<3I")
 
 
 def is_our_store(path: Path) -> bool:
@@ -30,26 +29,28 @@ def is_our_store(path: Path) -> bool:
 
 
 class ZarrContainer(Container):
-    """An encoded tile is the lengths of its three chunks, and then the chunks."""
+    """An encoded tile is the lengths of its channels' chunks, and then the chunks."""
 
     def __init__(self, folder: Path, canvas: Canvas) -> None:
         super().__init__(folder, canvas)
         self._root = folder / "store"
+        self._lengths = struct.Struct(f"<{canvas.channels}I")
         (self._root / ".zgroup").unlink(missing_ok=True)
         shutil.rmtree(self._root / "OME", ignore_errors=True)
 
     def encode(self, pixels: Pixels) -> bytes:
-        return _pack([_CODEC.encode(np.ascontiguousarray(pixels[..., channel])) for channel in range(3)])
+        planes = np.moveaxis(np.atleast_3d(pixels), 2, 0)
+        return self._pack([_CODEC.encode(np.ascontiguousarray(plane)) for plane in planes])
 
     def put(self, tile: Tile, data: bytes) -> int:
-        start = _LENGTHS.size
-        for path, length in zip(self._chunks(tile), _LENGTHS.unpack_from(data), strict=True):
+        start = self._lengths.size
+        for path, length in zip(self._chunks(tile), self._lengths.unpack_from(data), strict=True):
             self._write(path, data[start : start + length])
             start += length
         return 0
 
     def get(self, tile: Tile, offset: int, size: int) -> bytes:
-        return _pack([path.read_bytes() if path.exists() else b"" for path in self._chunks(tile)])
+        return self._pack([path.read_bytes() if path.exists() else b"" for path in self._chunks(tile)])
 
     def finish(self, index: Index) -> Path:
         if len(set(self.canvas.glass)) > 1:
@@ -71,7 +72,10 @@ class ZarrContainer(Container):
         return self._root
 
     def _chunks(self, tile: Tile) -> list[Path]:
-        return [self._root / f"{tile.level}/{channel}/{tile.row}/{tile.column}" for channel in range(3)]
+        return [
+            self._root / f"{tile.level}/{channel}/{tile.row}/{tile.column}"
+            for channel in range(self.canvas.channels)
+        ]
 
     @staticmethod
     def _write(path: Path, data: bytes) -> None:
@@ -81,11 +85,11 @@ class ZarrContainer(Container):
     def _array(self, level: Box) -> dict[str, Any]:
         return {
             "zarr_format": 2,
-            "shape": [3, *level.shape],
+            "shape": [self.canvas.channels, *level.shape],
             "chunks": [1, TILE, TILE],
             "dtype": "|u1",
             "compressor": _CODEC.get_config(),
-            "fill_value": self.canvas.glass[1],
+            "fill_value": self.canvas.glass[0],
             "order": "C",
             "filters": None,
             "dimension_separator": "/",
@@ -106,7 +110,8 @@ class ZarrContainer(Container):
         axes = [{"name": "c", "type": "channel"}, *space]
         window = {"min": 0, "max": 255, "start": 0, "end": 255}
         channels = [
-            {"label": name, "color": rgb, "active": True, "window": window} for name, rgb in PRIMARIES.items()
+            {"label": name, "color": rgb, "active": True, "window": window}
+            for name, rgb in CHANNELS[self.canvas.channels].items()
         ]
         return {
             "multiscales": [{"version": "0.4", "name": record.name, "axes": axes, "datasets": datasets}],
@@ -114,6 +119,5 @@ class ZarrContainer(Container):
             "virtstain": record.model_dump(mode="json"),
         }
 
-
-def _pack(chunks: list[bytes]) -> bytes:
-    return b"".join((_LENGTHS.pack(*map(len, chunks)), *chunks))
+    def _pack(self, chunks: list[bytes]) -> bytes:
+        return b"".join((self._lengths.pack(*map(len, chunks)), *chunks))

@@ -19,11 +19,12 @@ class PngContainer(Container):
 
     def finish(self, index: Index) -> Path:
         canvas = self.canvas
-        image = Image.new("RGB", (canvas.width, canvas.height), canvas.glass)
+        mode = "L" if canvas.channels == 1 else "RGB"
+        image = Image.new(mode, (canvas.width, canvas.height), canvas.glass)
         for row, column in np.argwhere(index[0][..., 1] > 0).tolist():
             tile = Tile(0, column, row)
             data = self.get(tile, *index[0][row, column].tolist())
-            image.paste(Image.frombytes("RGB", (TILE, TILE), data), (tile.box.x, tile.box.y))
+            image.paste(Image.frombytes(mode, (TILE, TILE), data), (tile.box.x, tile.box.y))
         text = PngInfo()
         text.add_text("Title", canvas.provenance.name)
         text.add_text("Description", canvas.description)

@@ -95,10 +95,10 @@ class Pyramid:
             for part in area.split(BLOCK >> BLOCK_LEVELS):
                 if kept := self._done.get((part.x << BLOCK_LEVELS, part.y << BLOCK_LEVELS)):
                     raw = np.frombuffer(self._coarse.read(kept.offset, kept.size), np.uint8)
-                    pixels[part.within(area)] = raw.reshape(*part.shape, 3)
+                    pixels[part.within(area)] = raw.reshape(self._canvas.shape_of(part))
         else:
             below = area.scale(2).clip(self._canvas.levels[tile.level - 1])
-            pixels = np.empty((*below.shape, 3), np.uint8)
+            pixels = np.empty(self._canvas.shape_of(below), np.uint8)
             for part in below.split(TILE):
                 child = Tile(tile.level - 1, part.x // TILE, part.y // TILE)
                 pixels[part.within(below)] = self._build_upper(child, encoder)
@@ -109,7 +109,7 @@ class Pyramid:
     def _encode_tile(self, item: tuple[Tile, Pixels]) -> list[tuple[Tile, bytes]]:
         """The tile encoded, or nothing if it is glass."""
         tile, pixels = item
-        is_glass = tuple(pixels[0, 0]) == self._canvas.glass
+        is_glass = tuple(np.atleast_1d(pixels[0, 0])) == self._canvas.glass
         if is_glass and np.array_equal(pixels, self._canvas.blank(Box.of_shape(pixels.shape))):
             return []
         return [(tile, self._container.encode(_padded(pixels, TILE, TILE)))]

@@ -30,6 +30,8 @@ _TAGS: dict[Compression, dict[str, Any]] = {
     },
     Compression.DEFLATE: {"compression": "zlib", "photometric": "rgb", "predictor": True},
 }
+_GREY_TAGS = _TAGS[Compression.DEFLATE] | {"photometric": "minisblack"}
+"""A grey image holds numbers, and is always lossless."""
 
 
 class TiffContainer(Container):
@@ -68,14 +70,14 @@ class TiffContainer(Container):
                 pixels_per_cm = 1e4 / (self.canvas.provenance.mpp * 2**number)
                 writer.write(
                     repeat(b"\0", level.cells(TILE).area),
-                    shape=(*level.shape, 3),
+                    shape=self.canvas.shape_of(level),
                     dtype=np.uint8,
                     tile=(TILE, TILE),
                     resolution=(pixels_per_cm, pixels_per_cm),
                     resolutionunit="centimeter",
                     software=self.canvas.provenance.software,
                     metadata=None,
-                    **_TAGS[self._compression],
+                    **(_GREY_TAGS if self.canvas.channels == 1 else _TAGS[self._compression]),
                     **(self._first_tags() if number == 0 else {"subfiletype": 1}),
                 )
         buffer.seek(0)

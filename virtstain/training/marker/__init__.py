@@ -1,0 +1,1 @@
+"""Training the marker family: the marker branch from labels, then the painter from unpaired IHC."""
