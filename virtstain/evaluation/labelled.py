@@ -24,7 +24,16 @@ from virtstain.registration.frames import placed
 from virtstain.registration.resample import resample
 from virtstain.registration.warp import Scaling
 from virtstain.slides.encoding import picture_bytes
-from virtstain.slides.labels import POSITIVE, UNKNOWN, Frame, are_black_and_white, misplaced, read_labels
+from virtstain.slides.geojson import is_geojson
+from virtstain.slides.labels import (
+    POSITIVE,
+    UNKNOWN,
+    Frame,
+    misplaced,
+    positive_for,
+    read_labels,
+    require_on_tissue,
+)
 from virtstain.slides.provenance import parse_chromogen
 from virtstain.slides.slide import Slide, open_among
 from virtstain.slides.tissue import USUAL_GLASS, glass_level
@@ -123,18 +132,11 @@ def evaluate_labels_table(
 
 
 def _evaluate(cases: list[Case], warnings: list[str], progress: OnProgress | None) -> LabelEvaluation:
-    evaluation, positive = (
-        LabelEvaluation(list(cases[0].virtuals), warnings=warnings),
-        cases[0].options.positive,
-    )
     if cases[0].options.transform is not None:
         raise UsageError("Labels lie on the stained slide itself. Leave --transform out.")
-    if not positive and are_black_and_white([case.real for case in cases]):
-        warnings.append(
-            "The mask holds only 0 and 255, so 255 is taken as the marker. If it is unknown, pass "
-            "--positive 1."
-        )
-        positive = (str(UNKNOWN),)
+    positive, notes = positive_for([case.real for case in cases], cases[0].options.positive)
+    warnings += notes
+    evaluation = LabelEvaluation(list(cases[0].virtuals), warnings=warnings)
     if cases[0].source is None:
         warnings.append(_WITHOUT_SOURCE)
     for case in cases:
@@ -196,20 +198,28 @@ def _score(
             evaluation.warnings.append(
                 f"{case.name} was in the training data of {record.model.name}, so its scores flatter it."
             )
+        if source is None and not (record and record.source) and is_geojson(case.real):
+            evaluation.warnings.append(
+                f"{virtual.path} does not record its source, so the outlines are taken to be in its own "
+                "pixels. If they were drawn on the H&E at another scale, give --source."
+            )
         scorer = _Scorer(virtual, source, case, positive)
         chunks, counts = list(scorer.grid.split(_CHUNK)), LabelCounts()
         # The picture takes every few squares.
         stride = 2 ** max(math.ceil(math.log2(max(scorer.grid.shape) / _PICTURE_SIDE)), 0)
         outcomes = np.full((*scorer.grid.cells(stride).shape, 2), UNKNOWN, np.uint8)
+        drawn = 0
         with ahead(scorer.compare, chunks) as results:
-            for done, (chunk, (own, found)) in enumerate(zip(chunks, results, strict=True), 1):
+            for done, (chunk, (own, positives, found)) in enumerate(zip(chunks, results, strict=True), 1):
                 counts += own
+                drawn += positives
                 if chunk.x % stride == chunk.y % stride == 0:
                     outcomes[chunk.cells(stride).slices] = found[::stride, ::stride]
                 if progress is not None:
                     progress(case.name, done * virtual.bounds.area // len(chunks), virtual.bounds.area)
         if not counts.total:
             raise misplaced(case.real, virtual.path)
+        require_on_tissue(counts.positives, drawn, case.real, virtual.path)
         shown = virtual.picture(virtual.bounds, _PICTURE_SIDE)
         picture = picture_bytes(draw_label_errors(shown, outcomes[..., 0], outcomes[..., 1] == 1), "JPEG")
     return LabelScore(case.name, case.patient or case.name, model, counts, picture)
@@ -242,12 +252,12 @@ class _Scorer:
         recorded = record.model.chromogens if record and record.model else ()
         self._unmix = Unmixer(chromogens or recorded or [parse_chromogen("dab")])
 
-    def compare(self, chunk: Box) -> tuple[LabelCounts, np.ndarray]:
-        """Also each square's label where it is scored, and whether it is marked."""
+    def compare(self, chunk: Box) -> tuple[LabelCounts, int, np.ndarray]:
+        """Also the count of positive labels, and each scored square's label beside whether it is marked."""
         place = self._place
         codes = self._labels.read(chunk, GRAIN * place.scale, (place.x, place.y))
         if (codes == UNKNOWN).all():
-            return LabelCounts(), np.dstack((codes, codes))
+            return LabelCounts(), 0, np.dstack((codes, codes))
         wide = chunk.grow(_OVERLAP)
         pixels = self._view.read(wide.scale(GRAIN), "edge")
         # Of a double stain, either chromogen counts.
@@ -257,4 +267,8 @@ class _Scorer:
         means = cv2.resize(pixels, wide.shape[::-1], interpolation=cv2.INTER_AREA)[chunk.within(wide)]
         scored = (codes != UNKNOWN) & stained_tissue(means, self._source_glass)
         outcomes = np.dstack((np.where(scored, codes, UNKNOWN), amounts > THRESHOLD))
-        return LabelCounts.of(amounts[scored], codes[scored] == POSITIVE), outcomes
+        return (
+            LabelCounts.of(amounts[scored], codes[scored] == POSITIVE),
+            int((codes == POSITIVE).sum()),
+            outcomes,
+        )

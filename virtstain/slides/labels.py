@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from virtstain.errors import EmptyLabelsError, SlideError
+from virtstain.errors import EmptyLabelsError, SlideError, UsageError
 from virtstain.geometry import Box
 from virtstain.slides.geojson import Polygon, bounding_box, is_geojson, outlines, read_regions, refuse_cropped
 from virtstain.slides.mask_files import read_values
@@ -25,6 +25,7 @@ NEGATIVE_CLASSES = ("negative", "stroma", "immune cells", "necrosis", "other", "
 _SUBPIXEL_BITS = 4
 _MOST_OUTSIDE = 0.25
 """Of the outlines' points. People draw a little over a slide's edge."""
+_LEAST_ON_TISSUE = 0.2
 _COMMON_DOWNSAMPLES = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -63,17 +64,37 @@ def misplaced(labels: object, slide: object) -> SlideError:
     )
 
 
-def are_black_and_white(paths: Sequence[Path]) -> bool:
-    """Whether white is the marker in these masks, and not unknown: some have 255, and none has 1."""
-    has_white = False
+def positive_for(paths: Sequence[Path], given: Sequence[str]) -> tuple[list[str], list[str]]:
+    """What `read_labels` is to take as positive in all of these files, and anything to tell the user.
+
+    A name that no file holds is refused: a misspelt one would make the marker negative.
+    """
+    classes, values, has_black_and_white = set[str](), set[int](), False
+    wanted = {int(name) for name in given if name.isdecimal()} or {POSITIVE}
     for path in paths:
         # A file that cannot be read is reported when its slide is reached.
         with suppress(SlideError):
-            values = np.zeros(0) if is_geojson(path) else _mask_values(path)
-            if (values == POSITIVE).any():
-                return False
-            has_white = has_white or bool((values == UNKNOWN).any() and (values == NEGATIVE).any())
-    return has_white
+            if is_geojson(path):
+                classes |= {region.kind for region in read_regions(path)}
+            elif not wanted <= values:
+                mask = _mask_values(path)
+                own = {value for value in (*wanted, NEGATIVE, UNKNOWN) if (mask == value).any()}
+                has_black_and_white |= {NEGATIVE, UNKNOWN} <= own
+                values |= own
+    known = {part for kind in classes for part in _names_of(kind)} | {*map(str, values), str(POSITIVE)}
+    if missing := [name for name in given if name_key(name.strip()) not in known]:
+        found = f" Their classes are: {', '.join(sorted(filter(None, classes)))}." if any(classes) else ""
+        raise UsageError(f"--positive {missing[0]} is no class or value of the labels.{found}")
+    if has_black_and_white and POSITIVE not in values and not any(name.isdecimal() for name in given):
+        note = "No mask holds a 1, so 255 is taken as the marker. If 255 is unknown, pass --positive 1."
+        return [*given, str(UNKNOWN)], [note]
+    return list(given), []
+
+
+def require_on_tissue(on_tissue: int, positives: int, labels: object, slide: object) -> None:
+    """Refuse labels if few of their positive places lie on tissue. Outlines do take in lumens."""
+    if on_tissue < _LEAST_ON_TISSUE * positives:
+        raise misplaced(labels, slide)
 
 
 @dataclass(frozen=True)
@@ -152,10 +173,14 @@ class _Outlines(Labels):
 
 
 def _read_outlines(path: Path, frame: Frame, positive: Sequence[str]) -> Labels:
+    regions = read_regions(path)
+    # Beside classified outlines, one without a class is a region to work in, or a detected cell.
+    is_classified = any(region.kind.strip() for region in regions)
+    named = {name_key(name.strip()) for name in positive} - {str(POSITIVE), str(UNKNOWN)}
     drawn = [
         (polygon, code)
-        for region in read_regions(path)
-        if (code := _code_of(region.kind, positive, path)) is not None
+        for region in regions
+        if (code := _code_of(region.kind, named, path) if is_classified else POSITIVE) is not None
         for polygon in region.polygons
     ]
     if all(code == UNKNOWN for _, code in drawn):
@@ -179,18 +204,23 @@ def _read_outlines(path: Path, frame: Frame, positive: Sequence[str]) -> Labels:
     return _Outlines(polygons, [code for _, code in drawn], edges)
 
 
-def _code_of(kind: str, positive: Sequence[str], path: Path) -> int | None:
-    """Of one of QuPath's classes. None if it is no label."""
+def _names_of(kind: str) -> list[str]:
+    """A class's whole name, and then each part of a derived class such as "Tumor: Negative"."""
     name = name_key(kind.strip())
-    last = name.rpartition(":")[2].strip()  # of a derived class, such as "Tumor: Negative"
-    if name == "region*":
+    return [name, *(part.strip() for part in name.split(":"))]
+
+
+def _code_of(kind: str, named: set[str], path: Path) -> int | None:
+    """Of one of QuPath's classes. None if it is no label."""
+    name, *parts = _names_of(kind)
+    last = parts[-1]
+    if name in ("", "region*"):
         return None
     if name.endswith("*") or name in ("ignore", "unknown"):
         return UNKNOWN
-    if not name:
-        return POSITIVE
-    if named := {name_key(given.strip()) for given in positive if not given.isdecimal()}:
-        return POSITIVE if named & {name, last} else NEGATIVE
+    if named:
+        is_named = name in named or last in named or (last != "negative" and bool(named.intersection(parts)))
+        return POSITIVE if is_named else NEGATIVE
     if last not in (*POSITIVE_CLASSES, *NEGATIVE_CLASSES):
         raise SlideError(
             f"{path} has the class {kind!r}, which may or may not carry the marker. Pass --positive for each "

@@ -23,7 +23,7 @@ from virtstain.modelstore.model import Model, check_destination, load_model, sav
 from virtstain.nets.devices import choose_target
 from virtstain.nets.kernels import Target
 from virtstain.threads import ahead
-from virtstain.training.crops import Place
+from virtstain.training.crops import Place, unreadable
 from virtstain.training.export import Calibrate
 from virtstain.training.fields import CONTEXT, grid_fields, spread
 from virtstain.training.listing import list_slides
@@ -115,7 +115,7 @@ def familiarity_of(
         try:
             return shelf.read(field.section, field.box.grow(CONTEXT))
         except SlideError:
-            reporter.warn(f"Parts of {field.section.scan.entry.path} cannot be read and are not used.")
+            reporter.warn(unreadable(field.section))
             return None
 
     features, folds = [], []

@@ -134,9 +134,7 @@ class Cutter:
             except SlideError as error:
                 # One bad tile must not end a run of days.
                 cause = error
-                self.reporter.warn(
-                    f"Parts of {place.section.scan.entry.path} cannot be read and are not used."
-                )
+                self.reporter.warn(unreadable(place.section))
         raise cause
 
     def _guide(self, place: Place, pool: int | None) -> Pixels:
@@ -152,6 +150,10 @@ class Cutter:
         rng = np.random.default_rng(0)
         crops = [cv2.resize(self.cut(rng, 0.5)[0], (32, 32), interpolation=cv2.INTER_AREA) for _ in range(48)]
         return glass_colour(np.vstack(crops))
+
+
+def unreadable(section: Section) -> str:
+    return f"Parts of {section.scan.entry.path} cannot be read and are not used."
 
 
 def turned(image: Pixels, pose: int) -> Pixels:

@@ -23,7 +23,7 @@ from virtstain.training.calibration import calibrating
 from virtstain.training.checkpoints import Check, Checkpoint, Run, stored_recipe
 from virtstain.training.crops import Cutter, find_places
 from virtstain.training.cyclegan import CycleGan, compiles_well
-from virtstain.training.dataset import Dataset, paired_sections, split_sections
+from virtstain.training.dataset import Dataset, two_stains
 from virtstain.training.export import Exporter, name_for
 from virtstain.training.fields import Fields, held_out_fields
 from virtstain.training.folder import what_is_asked
@@ -54,8 +54,7 @@ class CycleGanJob(Job):
         options, start = self.options, self.given[0].card if self.given else None
         Unmixer(self.chromogens)
         mpp = options.mpp or (start.mpp if start else None)
-        sections = paired_sections(listing, options, mpp, self.folder.inner / "transforms", self.reporter)
-        data = split_sections(*sections, self.reporter)
+        data = two_stains(listing, options, mpp, self.folder.inner / "transforms", self.reporter)
         asked = what_is_asked(options, data=data.identity, init=start and start.weights_sha256)
         if (checkpoint := self.folder.earlier("train", asked, self.reporter)) is not None:
             return data, checkpoint

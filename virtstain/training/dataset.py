@@ -69,6 +69,12 @@ def split_sections(sources: list[Section], targets: list[Section], reporter: Rep
     return _told(Dataset(sources, targets, hold_out(sources, targets)), reporter)
 
 
+def two_stains(
+    listing: Listing, options: TrainOptions, mpp: float | None, transforms: Path, reporter: Reporter
+) -> Dataset:
+    return split_sections(*paired_sections(listing, options, mpp, transforms, reporter), reporter)
+
+
 def one_stain(entries: list[Entry], slide_mpp: float | None, mpp: float, reporter: Reporter) -> Dataset:
     sections = without_copies(survey(read_headers(entries, slide_mpp, reporter), mpp, reporter))
     return split_sections(sections, [], reporter)

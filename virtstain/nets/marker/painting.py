@@ -85,6 +85,12 @@ def marker_strength(probability: Tensor) -> Tensor:
     return for_it.div_(against.add_(for_it))
 
 
+def probability_for(strength: Tensor) -> Tensor:
+    """The inverse of `marker_strength`."""
+    for_it, against = (2 * strength) ** (1 / 3), (1 - strength) ** (1 / 3)
+    return for_it / (for_it + against)
+
+
 def dye_amounts(shares: Shares, strength: Tensor, density: Tensor, is_nuclear: bool) -> tuple[Tensor, Tensor]:
     """The counterstain and the chromogen.
 

@@ -17,8 +17,9 @@ from virtstain.training.marker.real_ihc import RealIhc
 from virtstain.training.marker.recipe import MarkerRecipe
 from virtstain.training.marker.sampling import ANY_TISSUE, LABELLED, Crop, CropSampler
 
-_INKED_SHARE, _LINED_SHARE = 0.1, 0.13
+_INKED_SHARE, _LINED_SHARE = 0.1, 0.2
 _MARKER_JITTER, _PAINTER_JITTER = 1.15, 0.8
+_LININGS = {Kind.POSITIVE: 0.55, Kind.NEGATIVE: 0.45}
 _ANY_STRENGTH_SHARE = 0.35
 _STRENGTHS = 0.35, 1.6
 """The green density of ordinary tissue, in a pale section and in a dark one."""
@@ -72,9 +73,10 @@ class Batches:
 
     def _labelled_crop(self, rng: np.random.Generator) -> Crop:
         crop = self.sampler.draw(rng, LABELLED, self.recipe.crop_size)
-        if not (self.recipe.lines_lumens and self.sampler.has(Kind.POSITIVE) and rng.random() < _LINED_SHARE):
+        if not (self.recipe.lines_lumens and rng.random() < _LINED_SHARE):
             return crop
-        lining = self.sampler.draw(rng, {Kind.POSITIVE: 1}, self.recipe.crop_size)
+        # Most edges are bare or lined with negative tissue, or any edge would be taken for the marker.
+        lining = crop if rng.random() < 0.35 else self.sampler.draw(rng, _LININGS, self.recipe.crop_size)
         pixels, is_lumen, is_lining = line_a_lumen(crop.pixels, lining.pixels, rng)
         targets = np.where(is_lumen, np.uint8(0), np.where(is_lining, lining.targets, crop.targets))
         return Crop(crop.source, pixels, targets)

@@ -2,33 +2,39 @@
 
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from skimage.measure import block_reduce
 
-from virtstain.errors import EmptyLabelsError
+from virtstain.errors import EmptyLabelsError, SlideError
 from virtstain.geometry import Box
 from virtstain.metrics.markers import GRAIN, THRESHOLD, Unmixer, over_whole_cells
+from virtstain.nets.marker.painting import probability_for
 from virtstain.slides.labels import (
+    NEGATIVE,
     POSITIVE,
     UNKNOWN,
     Frame,
     Labels,
-    are_black_and_white,
     misplaced,
+    positive_for,
     read_labels,
+    require_on_tissue,
 )
 from virtstain.slides.mask import disc
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.slide import open_slide
 from virtstain.slides.view import extend
 from virtstain.threads import ahead
-from virtstain.training.crops import Place
+from virtstain.training.crops import Place, unreadable
 from virtstain.training.fields import spread
 from virtstain.training.marker.augmentation import to_density
 from virtstain.training.marker.deconvolution import Staining
@@ -43,9 +49,10 @@ TILE, CENTRE_SPACING = 512, 16
 _MOST_TILES = 4000
 """Of all sections' labelled tissue: a gigapixel, which is about what a whole run looks at."""
 _GLASS_DENSITY = 0.07
+_BACKGROUND, _FULL_STRENGTH = 0.05, 0.7
+"""Optical densities of chromogen: what negative tissue may show, and the most that is usually painted."""
 _OUTLINE_ERROR = 2
 """Pixels on each side of an outline between the classes, which are unknown."""
-_LEAST_ON_TISSUE = 0.2
 
 
 class Kind(IntEnum):
@@ -95,10 +102,11 @@ class Labeller:
 
     def __call__(self, sections: Sequence[Section]) -> dict[Section, LabelMap]:
         """Also marks as `trusted` where a file labels a section, so that validation can be put there."""
-        positive, files = self.positive, [path for s in sections if (path := s.scan.entry.labels)]
-        if not positive and are_black_and_white(files):
-            self.reporter.say("The masks hold only 0 and 255, so 255 is taken as the marker.")
-            positive = [str(UNKNOWN)]
+        positive, notes = positive_for(
+            [path for s in sections if (path := s.scan.entry.labels)], self.positive
+        )
+        for note in notes:
+            self.reporter.warn(note)
         most = max(_MOST_TILES // max(sum(section.is_supervised for section in sections), 1), 16)
         maps = {}
         for number, section in enumerate(sections, 1):
@@ -120,13 +128,17 @@ class Labeller:
             read = _from_file(labels, section)
             labelled = self._tiles_with_labels(section, read, on_tissue)
         elif section.partner is not None:
-            read = lambda tile: self._from_partner(section, tile)  # noqa: E731
+            read = partial(self._from_partner, section)
             labelled = [tile for tile in on_tissue if section.trusted[tile.cells(PLOT).slices].any()]
         unlabelled = sorted(set(on_tissue) - set(labelled), key=lambda tile: (tile.y, tile.x))
         tiles = [*spread(labelled, most), *spread(unlabelled, max(most // 4, 9))]
 
         def prepare(tile: Box) -> tuple[Targets, NDArray[np.int32], NDArray[np.int64]]:
-            return _cleaned(tile, read(tile), self.shelf.read(section, tile), found.staining)
+            try:
+                return _cleaned(tile, read(tile), self.shelf.read(section, tile), found.staining)
+            except SlideError:
+                self.reporter.warn(unreadable(section))
+                return _all_unknown(tile), found.centres, np.zeros(2, int)
 
         centres, positives = [found.centres], np.zeros(2, int)
         with ahead(prepare, tiles) as results:
@@ -135,8 +147,8 @@ class Labeller:
                 centres.append(own)
                 positives += counts
         found.centres = np.concatenate(centres)
-        if labels is not None and not section.scan.is_tile and positives[0] < _LEAST_ON_TISSUE * positives[1]:
-            raise misplaced(section.scan.entry.labels, section.scan.entry.path)
+        if labels is not None and not section.scan.is_tile:
+            require_on_tissue(positives[0], positives[1], section.scan.entry.labels, section.scan.entry.path)
         return found
 
     def _open(self, section: Section, positive: Sequence[str]) -> Labels | None:
@@ -161,7 +173,9 @@ class Labeller:
             if (is_known := read(tile) != UNKNOWN).any():
                 known[tile.cells(PLOT).slices] = block_reduce(is_known, PLOT, np.max)
                 tiles.append(tile)
-        if not tiles:
+        if not on_tissue:
+            self.reporter.warn(f"{section.scan.entry.path} shows no tissue, and is not used.")
+        elif not tiles:
             raise misplaced(section.scan.entry.labels, section.scan.entry.path)
         if section.partner is None:
             section.trusted[:] = cv2.dilate(known, disc(3))
@@ -171,10 +185,12 @@ class Labeller:
         assert section.partner is not None
         wide = tile.grow(int(3 * self.smoothing) + 2 * GRAIN).align(GRAIN)
         amounts = self.unmix(self.shelf.read_partner(section, wide), section.partner.glass)[..., 0]
-        # Even odds lie at the optical density from which a place counts as positive.
-        shares = (over_whole_cells(amounts) / (2 * THRESHOLD)).clip(0, 1)
-        shares = cv2.resize(cv2.GaussianBlur(shares, (0, 0), self.smoothing / GRAIN), wide.shape[::-1])
-        targets = (shares[tile.within(wide)] * SURE).round().astype(np.uint8)
+        amounts = cv2.GaussianBlur(over_whole_cells(amounts), (0, 0), self.smoothing / GRAIN)
+        # The target is what would be painted this strongly. So a weak stain stays weak, and does not vanish.
+        amounts = cv2.resize(amounts, wide.shape[::-1])[tile.within(wide)]
+        strength = np.interp(amounts, (_BACKGROUND, THRESHOLD, _FULL_STRENGTH), (0, 1 / 3, 1))
+        probability = probability_for(torch.from_numpy(strength)).numpy()
+        targets = (probability * SURE).round().astype(np.uint8)
         return np.where(Place(section, tile).mask(section.trusted, 1), targets, np.uint8(UNKNOWN))
 
 
@@ -185,7 +201,11 @@ def tissue_tiles(section: Section) -> list[Box]:
 def sample_pixels(section: Section, shelf: Shelf) -> Pixels:
     """A column of pixels from all over a section's tissue."""
     tiles = spread(tissue_tiles(section) or [section.bounds.clip(Box(0, 0, TILE, TILE))], 9)
-    return np.concatenate([shelf.read(section, tile)[::3, ::3].reshape(-1, 1, 3) for tile in tiles])
+    parts = [np.full((1, 1, 3), section.glass, np.uint8)]
+    for tile in tiles:
+        with suppress(SlideError):  # it is reported when a crop meets it
+            parts.append(shelf.read(section, tile)[::3, ::3].reshape(-1, 1, 3))
+    return np.concatenate(parts[1:] or parts)
 
 
 def _all_unknown(tile: Box) -> Targets:
@@ -197,9 +217,7 @@ def _from_file(labels: Labels, section: Section) -> Callable[[Box], Targets]:
         wide = tile.grow(_OUTLINE_ERROR)
         codes = labels.read(wide, section.downsample)
         is_positive = codes == POSITIVE
-        is_disputed = _near(is_positive, _OUTLINE_ERROR) & _near(
-            ~is_positive & (codes != UNKNOWN), _OUTLINE_ERROR
-        )
+        is_disputed = _near(is_positive, _OUTLINE_ERROR) & _near(codes == NEGATIVE, _OUTLINE_ERROR)
         targets = np.where(is_disputed, UNKNOWN, np.where(is_positive, SURE, codes))
         return targets[tile.within(wide)].astype(np.uint8)
 

@@ -2,8 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from operator import add
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,7 @@ import torch
 from virtstain.errors import SlideError, UsageError
 from virtstain.files import fingerprint
 from virtstain.inference.arrays import ArrayStainer
-from virtstain.metrics.markers import GRAIN, Unmixer, over_whole_cells, pooled
-from virtstain.metrics.segmentation import LabelCounts, stained_tissue
+from virtstain.metrics.markers import Unmixer
 from virtstain.modelstore.card import TrainingData
 from virtstain.modelstore.model import Model
 from virtstain.nets.devices import precision_of
@@ -21,37 +19,32 @@ from virtstain.nets.marker.network import MarkerNetwork
 from virtstain.nets.marker.painting import GLASS
 from virtstain.nets.pixels import to_input
 from virtstain.pictures.sheet import draw_sheet
-from virtstain.slides.labels import NEGATIVE, POSITIVE, UNKNOWN
 from virtstain.slides.provenance import Chromogen, parse_chromogen
-from virtstain.slides.readers.base import Pixels
 from virtstain.training import health
 from virtstain.training.calibration import TOO_LITTLE
 from virtstain.training.checkpoints import Check, Checkpoint, Run, stored_recipe
-from virtstain.training.crops import Place
 from virtstain.training.dataset import Dataset, paired_sections, split_sections
 from virtstain.training.export import Exporter, name_for
-from virtstain.training.fields import Fields, held_out_fields
 from virtstain.training.folder import what_is_asked
 from virtstain.training.job import Job
 from virtstain.training.listing import Listing
 from virtstain.training.loop import Loop
+from virtstain.training.marker import held_out
 from virtstain.training.marker.batches import Batches
+from virtstain.training.marker.held_out import HeldOut
 from virtstain.training.marker.input_check import DoubtTrainer
-from virtstain.training.marker.label_maps import SURE, Kind, Labeller
+from virtstain.training.marker.label_maps import Kind, Labeller
 from virtstain.training.marker.real_ihc import RealIhc
 from virtstain.training.marker.recipe import MarkerRecipe, choose_marker_recipe
 from virtstain.training.marker.sampling import CropSampler
 from virtstain.training.marker.starting import starting_network
 from virtstain.training.marker.trainer import MarkerTrainer
-from virtstain.training.options import Scores, TrainOptions
+from virtstain.training.options import NEW_PAINTER, Scores, TrainOptions
 from virtstain.training.recipes import GUIDE_MICRONS
-from virtstain.training.validation import finite, score
 
-_FIELDS, _FIELD_SIZE = 160, 128
 _DOUBT_FIELDS = 48, 3200
 """The fewest and the most. Between them, as many as there were steps."""
 _MEASURED_BATCHES = 32
-_UNCHECKED = "The held-out tissue has no label of the marker, so the marker's placement is unchecked."
 
 
 @dataclass
@@ -90,13 +83,13 @@ class MarkerJob(Job):
             [self.maps[section] for section in data.sources], self.shelf, self.reporter
         )
         self._require_both_classes()
+        painter = self.painter.card.weights_sha256 if self.painter else NEW_PAINTER
         asked = what_is_asked(
             options,
             data=data.identity,
             init=start and start.weights_sha256,
             target_stain=None if self.is_adapting or start is None else options.target_stain,
-            painter=options.painter
-            and (self.painter.card.weights_sha256 if self.painter else options.painter),
+            painter=options.painter and painter,
             encoder_weights=options.encoder_weights and _fingerprint(Path(options.encoder_weights)),
         )
         if (checkpoint := self.folder.earlier("train", asked, self.reporter)) is not None:
@@ -118,30 +111,26 @@ class MarkerJob(Job):
             )
 
     def _concerns(self, scores: Scores) -> list[str]:
-        found = health.seen_before(self.init, self.data.sources)
-        if "cwssim" in scores:
-            return found + health.placement_concerns(scores, [self.chromogen])
-        if scores["dice"] is None:
-            return [*found, _UNCHECKED]
-        if scores["auc"] is not None and scores["dice"] <= (scores["everything_dice"] or 0):
-            found.append("On held-out tissue, the marker is placed no better than by marking everything.")
-        return found
+        return health.seen_before(self.init, self.data.sources) + held_out.concerns(scores, self.chromogen)
 
     def _learn(self, checkpoint: Checkpoint) -> None:
         self.recipe = recipe = stored_recipe(MarkerRecipe, checkpoint, self.folder.checkpoint)
         with torch.random.fork_rng([]):
             torch.manual_seed(recipe.seed)
             network = starting_network(self.init, self.painter, self.options.encoder_weights)
-            was_nuclear = self.init is not None and bool(self.init.generator.get_buffer("is_nuclear"))
+            was_nuclear = (
+                self.init is not None
+                and self.is_adapting
+                and bool(self.init.generator.get_buffer("is_nuclear"))
+            )
             network.choose_chromogen(self.chromogen.rgb, self.options.nuclear or was_nuclear)
             dyes = network.dyes.numpy().copy()
             self.trainer = MarkerTrainer(network, recipe, self.ranks.target)
         targets = [section for section in self.data.targets if not section.held.all()]
         ihc = RealIhc(targets, dyes, recipe.painter_crop_size, self.shelf, self.reporter) if targets else None
         self.batches = Batches(recipe, self.sampler, ihc)
-        self.places = held_out_fields([s for s in self.data.sources if s.is_supervised], _FIELDS, _FIELD_SIZE)
-        self.fields = Fields(self.places, self.shelf)
-        self.exporter = Exporter(self._facts(), self.fields.sources[:4], (GLASS,) * 3)
+        self.held_out = HeldOut(self.data.sources, self.maps, self.shelf)
+        self.exporter = Exporter(self._facts(), self.held_out.fields.sources[:4], (GLASS,) * 3)
         self.reporter.say(
             f"Training {self._description()} On {self.ranks.target.device}, in "
             f"{precision_of(self.ranks.target)}. Curves and samples: {self.folder.inner}"
@@ -184,39 +173,16 @@ class MarkerJob(Job):
     def _check(self, step: int) -> Check:
         unfinished = [f"A snapshot after step {step:,} of {self.recipe.steps:,}."]
         model = self.exporter.write(self.folder.inner / "latest", self.trainer.averaged, unfinished)
-        outputs = self.fields.stain(model, self.ranks.target)
-        targets = [self.maps[place.section].read(place.box) for place in self.places]
-        rows = {"Source": self.fields.sources, "Virtual": outputs, "Real": self.fields.real}
-        rows["Labels: white is the marker, and blue is unknown"] = list(map(_drawn, targets))
+        scores, rows = self.held_out.score(model, self.ranks.target)
         self.folder.write_samples(step, draw_sheet(rows, f"Held-out tissue after step {step:,}"))
-        counts = reduce(add, map(self._count, self.places, self.fields.sources, outputs, targets))
-        scores = finite(counts.scores() | {"everything_dice": counts.marking_everything().scores()["dice"]})
-        if self.fields.real:
-            partner = self.places[0].section.partner
-            assert partner is not None
-            scores |= score(self.fields, outputs, [self.chromogen], (int(partner.glass),) * 3)
-        self.reporter.say(f"Step {step:,}: {self._summary(scores)}")
+        self.reporter.say(f"Step {step:,}: {held_out.summary(scores, self.chromogen)}")
         return Check(step=step, scores=scores)
-
-    def _count(self, place: Place, source: Pixels, output: Pixels, targets: np.ndarray) -> LabelCounts:
-        centres = targets[GRAIN // 2 :: GRAIN, GRAIN // 2 :: GRAIN]
-        codes = np.where(centres == UNKNOWN, UNKNOWN, np.where(centres > SURE // 2, POSITIVE, NEGATIVE))
-        amounts = over_whole_cells(Unmixer([self.chromogen])(output, GLASS))[..., 0]
-        scored = (codes != UNKNOWN) & stained_tissue(pooled(source, GRAIN), place.section.glass)
-        return LabelCounts.of(amounts[scored], codes[scored] == POSITIVE)
-
-    def _summary(self, scores: Scores) -> str:
-        text = (
-            f"Dice {health.shown(scores['dice'])} (marking everything "
-            f"{health.shown(scores['everything_dice'])}), AUC {health.shown(scores['auc'])}"
-        )
-        return f"{text}, {health.summary(scores, [self.chromogen])}" if "cwssim" in scores else text
 
     def _finish(self, scores: Scores) -> None:
         network = copy.deepcopy(self.trainer.averaged).cpu()
         self._measure_for_int8(network)
         limits = [
-            f"Held-out scores ({self.data.held_out}): {self._summary(scores)}.",
+            f"Held-out scores ({self.data.held_out}): {held_out.summary(scores, self.chromogen)}.",
             *self._concerns(scores),
             health.GENERAL_LIMIT,
         ]
@@ -232,13 +198,11 @@ class MarkerJob(Job):
             self.exporter.write(folder, network, limits, lambda _: familiarity)
 
     def _measure_for_int8(self, network: MarkerNetwork) -> None:
-        """Also rounds the convolutions' weights to fp16, which halves the file."""
+        """Also rounds the weights to fp16, which halves the file."""
         for parameter in network.parameters():
             parameter.copy_(parameter.half())
-        rng, count = (
-            np.random.default_rng((self.recipe.seed, 2)),
-            min(_MEASURED_BATCHES, self.recipe.marker_steps),
-        )
+        rng = np.random.default_rng((self.recipe.seed, 2))
+        count = min(_MEASURED_BATCHES, self.recipe.marker_steps)
         batches = [to_input(self.batches.for_marker(rng, 0).pixels[0]) for _ in range(count)]
         for pyramid in (network.marker, network.painter):
             pyramid.measure_inputs(batches)
@@ -246,7 +210,3 @@ class MarkerJob(Job):
 
 def _fingerprint(path: Path) -> str:
     return fingerprint([path]) if path.is_file() else str(path)
-
-
-def _drawn(targets: np.ndarray) -> Pixels:
-    return np.where((targets == UNKNOWN)[..., None], (120, 150, 200), targets[..., None]).astype(np.uint8)

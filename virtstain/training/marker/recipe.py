@@ -29,14 +29,14 @@ class MarkerRecipe(Record):
     """Whether it starts from a model of the same marker. Its batch norms then keep their statistics, and it
     labels a quarter of the crops itself, on unlabelled tissue, so that it does not forget."""
     lines_lumens: bool = True
-    """Whether some crops get a thin lining of positive tissue. Serial sections are too coarse for it."""
+    """Whether some crops get a lumen with a thin lining. Serial sections are too coarse for it."""
     painter_crop_size: int = 128
     painter_batch_size: int = 8
     embedding: float = 1
     seed: int = 0
 
     def is_paired(self, step: int) -> bool:
-        """Whether each crop is seen twice, for the consistency loss. Too early, it keeps a network undecided."""
+        """Whether each crop is seen twice, for the consistency loss. Early on, that hinders learning."""
         return self.consistency > 0 and step >= 0.6 * self.marker_steps
 
     @property

@@ -12,6 +12,7 @@ from virtstain.errors import SlideError
 from virtstain.geometry import Box
 from virtstain.slides.labels import UNKNOWN
 from virtstain.slides.readers.base import Pixels
+from virtstain.training.crops import unreadable
 from virtstain.training.marker.label_maps import Kind, LabelMap, Targets
 from virtstain.training.options import Reporter
 from virtstain.training.sections import PLOT
@@ -63,9 +64,7 @@ class CropSampler:
                 return self._cut(source, centre, size, zoom or _MOST_ZOOM ** rng.uniform(-1, 1), rng)
             except SlideError as error:
                 cause = error
-                self._reporter.warn(
-                    f"Parts of {source.section.scan.entry.path} cannot be read and are not used."
-                )
+                self._reporter.warn(unreadable(source.section))
         raise cause
 
     def _cut(
