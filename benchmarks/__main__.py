@@ -15,6 +15,7 @@ from benchmarks import (
     commands,
     evaluation,
     learning,
+    marker,
     memory,
     precision,
     registration,
@@ -30,6 +31,7 @@ from virtstain.nets.devices import choose_target, precision_of
 PARTS = {
     "staining": staining.run,
     "precision": precision.run,
+    "marker": marker.run,
     "slides": slides.run,
     "commands": commands.run,
     "learning": learning.run,
@@ -41,6 +43,7 @@ PARTS = {
     "stypath": stypath.run,
     "training": training.run,
     "ablation": ablation.run,
+    "kidney": ablation.run_marker_family,
 }
 
 

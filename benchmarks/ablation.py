@@ -33,8 +33,7 @@ def run(bench: Bench) -> None:
     size = SIZES["quick" if bench.quick else "gpu" if bench.on_gpu else "cpu"]
     print(f"Width {size['width']}, {size['steps']:,} steps of 4 crops of {size['crop_size']} px")
     he, real = _aligned(data / "landmarks")
-    tissue = cv2.blur(he.min(2), (9, 9)) < 220
-    tissue[:SPLIT] = False
+    tissue = _held_out_tissue(he)
     bench.report(
         "Marker correlation of the H&E's darkness", _correlation(-he.mean(2), _dab(real), tissue), ""
     )
@@ -81,6 +80,26 @@ def run(bench: Bench) -> None:
             )
 
 
+def run_marker_family(bench: Bench) -> None:
+    """The same pair and score for the marker preset, as it comes."""
+    if (data := bench.real_data()) is None:
+        return
+    he, real = _aligned(data / "landmarks")
+    result = train(bench, data / "landmarks", "marker", {"steps": 4} if bench.quick else {})
+    virtual = _stain(bench, he, result.model)
+    Image.fromarray(virtual).save(bench.kept / "marker.png")
+    correlation = _correlation(_dab(virtual), _dab(real), _held_out_tissue(he))
+    bench.report(
+        f"The marker preset, in {result.seconds / 60:.0f} min: marker correlation", correlation, "", 0.85
+    )
+
+
+def _held_out_tissue(he: np.ndarray) -> np.ndarray:
+    tissue = cv2.blur(he.min(2), (9, 9)) < 220
+    tissue[:SPLIT] = False
+    return tissue
+
+
 def train(bench: Bench, landmarks: Path, preset: str, size: dict[str, int]) -> virtstain.TrainResult:
     he = np.asarray(Image.open(landmarks / "kidney-he.jpg"))
     Image.fromarray(np.pad(he, ((_LOWERED, 0), (0, 0), (0, 0)), "edge")).save(bench.folder / "he.png")
@@ -90,12 +109,14 @@ def train(bench: Bench, landmarks: Path, preset: str, size: dict[str, int]) -> v
         preset=preset,
         slide_mpp=MPP,
         holdout=Box(0, SPLIT + _LOWERED, *he.shape[1::-1]),
-        batch_size=4,
+        batch_size=None if preset == "marker" else 4,
         keep_going=True,
         **size,
         **_where(bench),
     )
-    return virtstain.train(pairs=pairs, out=bench.kept / f"{preset}-{size['steps']}", options=options)
+    return virtstain.train(
+        pairs=pairs, out=bench.kept / f"{preset}-{size.get('steps', 'all')}", options=options
+    )
 
 
 def _where(bench: Bench) -> dict[str, str]:

@@ -38,7 +38,7 @@ def run(bench: Bench) -> None:
         if bench.on_gpu
         else ["bf16", *["int8"] * cpu_has_int8()]
     )
-    for model in ("he-ck7", "he-ck7-fast"):
+    for model in ("he-panck", "he-ck7", "he-ck7-fast"):
         exact = [_stained(bench, field, model, "fp32") for field in fields]
         for precision in (p for p in precisions if p != "fp8" or model == "he-ck7"):
             _report(
@@ -46,7 +46,7 @@ def run(bench: Bench) -> None:
                 f"{model}, {precision}",
                 exact,
                 [_stained(bench, f, model, precision) for f in fields],
-                45,
+                40 if model == "he-panck" else 45,
             )
     network = virtstain.load_model("he-ck7").generator
     exact, rounded = (

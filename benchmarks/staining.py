@@ -41,8 +41,9 @@ def run(bench: Bench) -> None:
     tuned = max(_script(bench, batch, tuned=True) for batch in ((16,) if gpu else (1, 4)))
     bench.report("A tuned script", tuned, "MP/s")
 
+    _default_model(bench, scan(bench.folder, side if gpu else 2 * side), paper, tuned)
     ours = file_to_file(bench, slide, "he-ck7")
-    bench.report("virtstain", ours, "MP/s", 320 if gpu else None)
+    bench.report("virtstain with he-ck7", ours, "MP/s", 320 if gpu else None)
     bench.report("  against the paper's recipe", ours / paper, "x", (10 if gpu else 3.3) if half else None)
     bench.report("  against the tuned script", ours / tuned, "x", 2)
     if gpu and has_fp8(bench.target.device):
@@ -66,8 +67,28 @@ def run(bench: Bench) -> None:
     seconds, peak = bench.command(
         "infer", slide, "--out", bench.folder / "cli.ome.tiff", "--model", "he-ck7", *bench.where
     )
-    bench.report("virtstain as a command, start-up included", side**2 / seconds / 1e6, "MP/s")
+    bench.report("he-ck7 as a command, start-up included", side**2 / seconds / 1e6, "MP/s")
     bench.report("  peak memory", peak, "GB", most=None if gpu else 3)
+
+
+def _default_model(bench: Bench, slide: Path, paper: float, tuned: float) -> None:
+    ours = file_to_file(bench, slide, "he-panck")
+    bench.report("virtstain with he-panck, the default", ours, "MP/s")
+    bench.report("  against the paper's recipe", ours / paper, "x", None if bench.on_gpu else 50)
+    bench.report("  against the tuned script", ours / tuned, "x", 2)
+    if not bench.on_gpu and bench.precision is None and cpu_has_int8():
+        bench.report(
+            "  the limit in int8", peak_flops(bench, "int8") / flops_a_pixel("he-panck") / 1e6, "MP/s"
+        )
+        for precision in dict.fromkeys((precision_of(bench.target), "fp32")):
+            speed = file_to_file(replace(bench, precision=precision), slide, "he-panck")
+            bench.report(f"  in {precision}", speed, "MP/s")
+    with_map = file_to_file(bench, slide, "he-panck", marker_map=bench.folder / "map.ome.tiff")
+    bench.report("  with its marker map", with_map, "MP/s")
+    seconds, peak = bench.command("infer", slide, "--out", bench.folder / "default.ome.tiff", *bench.where)
+    with virtstain.open_slide(bench.folder / "default.ome.tiff") as stained:
+        bench.report("  as a command, start-up included", stained.bounds.area / seconds / 1e6, "MP/s")
+    bench.report("  peak memory", peak, "GB", most=None if bench.on_gpu else 3)
 
 
 def _copy_core(
@@ -77,12 +98,12 @@ def _copy_core(
     embedding = torch.zeros(
         *window.core.lattice(PROBE_SPACING).shape, stainer.model.card.architecture.embedding_channels
     )
-    yield window.core, Arriving(torch.from_numpy(core), torch.zeros(()), embedding)
+    yield window.core, Arriving(torch.from_numpy(core), torch.zeros(()), embedding, torch.empty(0))
 
 
-def file_to_file(bench: Bench, slide: Path, model: Path | str) -> float:
+def file_to_file(bench: Bench, slide: Path, model: Path | str, **more: object) -> float:
     infer = partial(virtstain.infer, slide, bench.folder / "out.ome.tiff", model=model)
-    options = bench.infer_options
+    options = partial(bench.infer_options, **more)
     # The scripts are timed warm too. On a GPU this is where cuDNN tunes its kernels.
     infer(options(region=None if bench.on_gpu else virtstain.Box(0, 0, 512, 512)))
     result = infer(options())

@@ -8,7 +8,7 @@ from hypothesis import settings
 import virtstain
 from benchmarks.stypath_reference import write_random_vgg
 from tests.browser import chromium, tab  # noqa: F401
-from tests.helpers import random_generator, save_generator, tissue, write_tiff
+from tests.helpers import random_generator, random_marker_network, save_generator, tissue, write_tiff
 from tests.stypath.tiles import write_densenet
 from virtstain.stypath import backbone, pretrained
 
@@ -34,6 +34,14 @@ def tiny(tmp_path_factory):
     """Folders of small random models, by their norm."""
     root = tmp_path_factory.mktemp("models")
     return {norm: save_generator(root / norm, random_generator(norm=norm)) for norm in ("fixed", "instance")}
+
+
+@pytest.fixture(scope="session")
+def tiny_marker(tmp_path_factory):
+    """The folder of a small random model of the marker family."""
+    return save_generator(
+        tmp_path_factory.mktemp("models") / "marker", random_marker_network(), glass_rgb=(243,) * 3
+    )
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,9 @@ from virtstain.cli.app import app
 from virtstain.modelstore.card import Card, TrainingData
 from virtstain.modelstore.model import save_model, serialise
 from virtstain.nets.architecture import Architecture
+from virtstain.nets.colours import jitter_stains
 from virtstain.nets.generator import FixedNorm, Generator
+from virtstain.nets.marker.network import MarkerNetwork
 from virtstain.nets.pixels import to_input, to_pixels
 from virtstain.slides.provenance import CHROMOGENS
 
@@ -63,6 +66,46 @@ def random_generator(seed=0, **architecture):
             norm.gain.uniform_(0.8, 1.2)
             norm.offset.normal_(0.1, 0.1)
     return generator
+
+
+def random_marker_network(seed=0, width=8):
+    """Its marker covers about half of the generated tissue."""
+    torch.manual_seed(seed)
+    network = MarkerNetwork(Architecture(family="marker", width=width, blocks=2, norm="fixed"))
+    network.requires_grad_(False)
+    x = to_input(torch.from_numpy(tissue(256, 256))[None])
+    for _ in range(20):  # the norms learn their statistics
+        network(x[..., :128, :128])
+    logits = network.eval().logits(x)
+    network.marker.head.bias.sub_(logits.mean()).mul_(2 / logits.std())
+    network.marker.head.weight.mul_(2 / logits.std())
+    for pyramid in (network.marker, network.painter):
+        pyramid.measure_inputs([x, jitter_stains(x.repeat(4, 1, 1, 1), torch.Generator().manual_seed(0), 3)])
+    return network
+
+
+def write_outlines(path, *areas):
+    """QuPath's GeoJSON, from pairs of a class and a box."""
+    features = [
+        {
+            "type": "Feature",
+            "properties": {"classification": {"name": kind}} if kind else {},
+            "geometry": {
+                "type": "Polygon",
+                "coordinates": [
+                    [(b.x, b.y), (b.right, b.y), (b.right, b.bottom), (b.x, b.bottom), (b.x, b.y)]
+                ],
+            },
+        }
+        for kind, b in areas
+    ]
+    path.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    return path
+
+
+def write_png(path, pixels):
+    Image.fromarray(np.asarray(pixels, np.uint8)).save(path)
+    return path
 
 
 def identity_generator():

@@ -1,10 +1,16 @@
+import csv
+import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import virtstain
 from tests.cohort.cohorts import slides, table
 from virtstain import CohortOptions
+from virtstain.slides.geojson import read_regions
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -36,6 +42,24 @@ def test_a_barely_trained_model_does_not_replace_the_built_in_one(shared, tmp_pa
     script, size = EXAMPLES / "retrain_he_ck7.py", ("--preset", "tiny", "--width", 4, "--steps", 3)
     lines = printed(sys.executable, script, shared / "data/sections", tmp_path, *size).splitlines()
     assert [line.split()[0] for line in lines] == ["built-in:", "retrained:", "Keep"]
+
+
+def test_the_table_that_rebuilds_the_default_model_leaves_out_whole_collections(
+    shared, tmp_path, monkeypatch
+):
+    """Its trainings take an hour, so only what it gives them is tested."""
+    script = runpy.run_path(EXAMPLES / "rebuild_he_panck.py")
+    monkeypatch.setattr(virtstain, "train", lambda pairs, **_: SimpleNamespace(model=pairs))
+    rows = list(csv.DictReader(script["train"](shared / "data", tmp_path, "colon", None, "new").open()))
+    held = {row["collection"] for row in rows if row["split"] == "validation"}
+    assert held == set(script["RUNS"]["colon"])
+    assert not held & {row["collection"] for row in rows if row["split"] == "train"}
+    assert not [
+        row for row in rows for name in ("CMU", "node-he", "pancreas", "kidney-he") if name in row["source"]
+    ]
+    outlined = [Path(row["labels"]) for row in rows if row["labels"].endswith(".geojson")]
+    drawn = json.loads((EXAMPLES / "he_panck_outlines.json").read_text())
+    assert sum(len(read_regions(path)) for path in outlined) == len(drawn)
 
 
 def test_a_job_of_the_slurm_array_stains_its_shard(tiny, tmp_path):

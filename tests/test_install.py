@@ -36,7 +36,7 @@ def test_an_installed_copy_stains_with_the_default_model(tmp_path, source):
     assert Path(folder.strip()).is_relative_to(tmp_path / "site")
     run("site/bin/virtstain", "sample", "--out", "a.tif", "--size", "300", env=env)
     report = json.loads(run("site/bin/virtstain", "infer", "a.tif", "--out", "b.ome.tiff", "--json", env=env))
-    assert (report["status"], report["model"]) == ("done", "he-ck7")
+    assert (report["status"], report["model"]) == ("done", "he-panck")
 
 
 def test_the_lock_file_pins_every_requirement_and_the_package_has_only_lower_bounds():

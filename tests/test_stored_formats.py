@@ -13,10 +13,12 @@ from virtstain.cohort.records import Records
 
 V1 = Path(__file__).parent / "stored/v1"
 V2 = V1.with_name("v2")
+V3 = V1.with_name("v3")
 NEXT_LOSSES = {
     "train": [1.6518, 9.1702, 4.5156, 2.9659, 16.553, 0.99412, 0.98201],
     "distill": [0.23816, 0.26773],
 }
+MARKER_LOSS = 0.86049
 """Those of the step after the stored checkpoint."""
 
 
@@ -55,6 +57,39 @@ def test_a_version_1_cohort_record():
     (record,) = Records(V2 / "cohort")
     assert (record.name, record.status, record.quality.verdict) == ("he", "done", "passed")
     assert record.areas.tissue_mm2 == pytest.approx(0.128**2)
+
+
+def test_a_version_3_marker_model_still_makes_its_version_3_slide_and_map(tmp_path):
+    result = run_infer(
+        V2 / "he.png", tmp_path / "a.png", V3 / "marker", slide_mpp=1, marker_map=tmp_path / "b.png"
+    )
+    assert worst(read_all(result.output), read_all(V3 / "virtual.png")) <= 1
+    assert worst(read_all(result.marker_map), read_all(V3 / "map.ome.tiff")) <= 1
+    record = virtstain.open_slide(V3 / "map.ome.tiff").provenance
+    assert (record.format_version, record.kind, record.quality.uncertain_share) == (
+        3,
+        "marker-map",
+        result.quality.uncertain_share,
+    )
+
+
+def test_a_version_2_cohort_record():
+    (record,) = Records(V3 / "cohort")
+    assert (record.format_version, record.name, record.status) == (2, "he", "done")
+    assert record.quality.uncertain_share is not None
+
+
+def test_a_version_1_checkpoint_of_the_marker_preset_resumes(tmp_path):
+    out = shutil.copytree(V3 / "marker-run", tmp_path / "run")
+    assert stored_marker_run(out).resumed_steps == 2
+    assert state(out)["losses"][2, 0] == pytest.approx(MARKER_LOSS, rel=1e-3)
+
+
+def stored_marker_run(out, progress=None):
+    options = virtstain.TrainOptions(
+        init=V3 / "marker", steps=4, crop_size=32, batch_size=3, slide_mpp=1, device="cpu", precision="fp32"
+    )
+    return virtstain.train(pairs=V3 / "table.csv", out=out, options=options, progress=progress)
 
 
 def stored_run(command, out, progress=None):

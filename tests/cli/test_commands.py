@@ -27,10 +27,10 @@ def test_sample_then_infer_with_the_default_model(tmp_path):
     report = json.loads(result.stdout)
     assert (report["status"], report["width"], report["height"], report["mpp"]) == ("done", 500, 400, 1.05)
     assert load(tmp_path / "virtual.ome.tiff.preview.png").shape[1] > 1000
-    assert "One-patient demonstration" in result.stderr
+    assert "misses single cells" in result.stderr
     described = json.loads(run("info", out, "--json").stdout)
     assert described["provenance"]["name"].startswith(
-        "SYNTHETIC CK7/p40 by he-ck7. One-patient demonstration"
+        "SYNTHETIC pan-cytokeratin by he-panck. Predicts epithelium"
     )
     assert "1.05 µm" in run("info", slide).stdout
 

@@ -63,7 +63,7 @@ def test_the_commands_run_and_give_what_the_text_says(offline_hub, tmp_path):
             passed_over.add(line)
     assert passed_over == NOT_RUN
 
-    assert "flagged as unfamiliar" in said["infer", "sample.ome.tiff"]
+    assert "Checks: passed" in said["infer", "sample.ome.tiff"]
     for folder in ("virtual", "report", "experiment"):
         assert (tmp_path / "study" / folder / "report.html").is_file()
     scores = json.loads((tmp_path / "study/report/summary.json").read_text())

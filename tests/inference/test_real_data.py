@@ -68,14 +68,14 @@ def test_local_statistics_hold_in_every_precision_and_cut(
 @pytest.mark.parametrize("instance", [False, True])
 def test_a_negative_lymph_node_beside_fat_stays_negative(shared, instance_model, tmp_path, instance):
     options = virtstain.InferOptions(slide_mpp=1.0, region=Box(5120, 1280, 1792, 1024))
-    model = instance_model if instance else None
+    model = instance_model if instance else "he-ck7"
     result = virtstain.infer(shared / "data/sections/node-he.jpg", tmp_path / "a.png", options, model=model)
     interior = load(result.output)[NODE.slices]
     assert (interior[..., 1] < 110).mean() < 0.05
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("OS-1-detail.ome.tif", 220), ("OS-2-ndpi.ome.tif", 440), ("sm_image.dcm", 25)]
+    ("name", "size"), [("OS-1-detail.ome.tif", 275), ("OS-2-ndpi.ome.tif", 550), ("sm_image.dcm", 25)]
 )
 def test_real_formats_stain_end_to_end(shared, tmp_path, name, size):
     options = virtstain.InferOptions(mask=size > 25)

@@ -12,8 +12,8 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny["fixed"], tmp_path / "model")
 
 
-def test_the_default_model_says_that_it_is_a_demonstration():
-    card = virtstain.load_model().card
+def test_he_ck7_says_that_it_is_a_demonstration():
+    card = virtstain.load_model("he-ck7").card
     assert (card.name, card.mpp, card.statistics) == ("he-ck7", 1.05, "model")
     assert card.caveat == "One-patient demonstration"
 

@@ -60,7 +60,7 @@ def evaluate(
     json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Score a virtual stain against the real section, or against labels.
+    """Score a virtual stain against a real section or labels.
 
     Give --virtual with --real or --labels, or give --pairs. A real section is registered first.
     """

@@ -19,7 +19,7 @@ from virtstain.cli.options import (
     Verbose,
     options_from,
 )
-from virtstain.cli.shell import reporting
+from virtstain.cli.shell import reporting, warn_on_cpu
 from virtstain.training.options import Preset, TrainOptions
 
 
@@ -118,6 +118,9 @@ def train(
 ) -> None:
     """Train a model on your own slides or tiles. For several GPUs: torchrun ... -m virtstain train."""
     with reporting(verbose, learning.RESUMABLE):
+        from virtstain.modelstore.card import DEFAULT_MODEL
+        from virtstain.training.listing import has_labels
+
         options = options_from(
             TrainOptions,
             locals(),
@@ -126,6 +129,15 @@ def train(
             positive=tuple(positive or ()),
         )
         is_first = os.environ.get("RANK", "0") == "0"  # of torchrun's processes
+        is_short = (
+            preset in (Preset.TINY, Preset.MARKER) if preset else has_labels(pairs) or init == DEFAULT_MODEL
+        )
+        if is_first and not is_short and steps is None:
+            warn_on_cpu(
+                device,
+                f"On a CPU, --preset {preset or Preset.DEFAULT} can take days. --preset marker takes under "
+                "an hour, and --preset tiny minutes.",
+            )
         with learning.showing_events() as listen:
             result = virtstain.train(source, target, out=out, pairs=pairs, options=options, progress=listen)
         if is_first:

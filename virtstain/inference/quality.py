@@ -28,7 +28,7 @@ from virtstain.slides.readers.base import Pixels
 MOST_UNFAMILIAR, MOST_ON_GLASS, INVERTED, LEAST_STRUCTURE = 0.25, 0.05, -0.2, 0.2
 MOST_UNCERTAIN = 0.35
 """A square is doubtful if the marker is uncertain on more of its tissue than this."""
-SURE_FAULT = 0.7
+SURE_FAULT = 0.8
 """The probability from which a square counts as another stain, another scale or blurred."""
 _LEAST_POINTS, _LEAST_JUDGED = 200, 0.5
 _AROUND = (5, 5)

@@ -18,7 +18,7 @@ WEIGHTS_FILE = "weights.safetensors"
 REVERSE_FOLDER, RUN_FOLDER = "reverse", "training"
 """Inside a trained model: the model for the other direction, and what training keeps."""
 FORMAT_VERSION = 3
-DEFAULT_MODEL = "he-ck7"
+DEFAULT_MODEL = "he-panck"
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the models inside the package, and a checkout beside it.

@@ -1,6 +1,7 @@
 """Which files to learn from: named ones, folders, the trainA/trainB layout, and tables."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -90,6 +91,15 @@ def list_both(source: Paths | None, target: Paths | None, pairs: Path | None, al
     if both := {e.path.resolve() for e in listing.sources} & {e.path.resolve() for e in listing.targets}:
         raise UsageError(f"{min(both)} is both a source and a target. Check the two lists.")
     return listing
+
+
+def has_labels(table: Path | None) -> bool:
+    """Whether a table can be read, and gives any labels."""
+    with suppress(TableError):
+        return (
+            table is not None and read_table(table, ("source", "labels")).first_used(["labels"]) is not None
+        )
+    return False
 
 
 def with_holdout(entries: list[Entry], region: Box | None) -> list[Entry]:

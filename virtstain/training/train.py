@@ -51,13 +51,6 @@ def train(
             raise UsageError("The marker preset runs in one process. Start it without torchrun.")
         ranks.from_leader(lambda: held.enter_context(folder.locked(inputs)))
         reporter = Reporter(progress if ranks.is_leader else None)
-        is_long = options.preset not in (Preset.TINY, Preset.MARKER) and options.steps is None
-        if is_long and ranks.target.device.type == "cpu":
-            reporter.warn(
-                f"On a CPU, --preset {options.preset} can take days. --preset marker takes under an hour, "
-                "and --preset tiny minutes.",
-                passing=True,
-            )
         common = folder, ranks, shelf, reporter, started, options
         job = MarkerJob(*common, init, painter) if is_marker else CycleGanJob(*common, given)
         result = job.run(*ranks.from_leader(partial(job.prepare, listing)))

@@ -99,11 +99,12 @@ def dye_amounts(shares: Shares, strength: Tensor, density: Tensor, is_nuclear: b
     """
     nucleus, protein = ((share - _BLANK).relu_() for share in shares)
     tissue = (density[:, 1] - 0.13).mul_(8).clamp_(0, 1)
-    outside_nucleus = 1 - nucleus
     if is_nuclear:
-        counterstain = 1.5 * nucleus * (1 - 0.7 * strength) + 0.3 * protein * outside_nucleus
+        counterstain = 1.5 * nucleus * (1 - 0.7 * strength) + 0.3 * protein * (1 - nucleus)
         return counterstain, (2.2 * nucleus + 0.05 * tissue) * strength
-    cytoplasm = protein * outside_nucleus
+    # A nucleus stands out less from dense cytoplasm than from stroma, so it counts more in a marked cell.
+    nucleus = (nucleus * (strength * 0.8).add_(1)).clamp(max=1)
+    cytoplasm = protein * (1 - nucleus)
     counterstain = (nucleus * 1.5).add_(cytoplasm * 0.3)
     # A marked cell shows less counterstain, so that its nucleus is paler than its cytoplasm.
     counterstain = counterstain * (strength * -0.4).add_(1)

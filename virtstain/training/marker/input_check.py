@@ -12,7 +12,7 @@ from virtstain.inference.arrays import ArrayStainer
 from virtstain.inference.probes import SQUARE
 from virtstain.metrics.familiarity import FOLDS, LEAST_SQUARES, Features, fit_cloud
 from virtstain.modelstore.familiarity import Familiarity
-from virtstain.nets.architecture import INPUT_FAULTS, InputFault
+from virtstain.nets.architecture import COLOUR_FEATURES, INPUT_FAULTS, InputFault
 from virtstain.slides.readers.base import Pixels
 from virtstain.slides.tissue import USUAL_GLASS
 from virtstain.threads import ahead
@@ -39,6 +39,8 @@ _ORDER: tuple[InputFault | None, ...] = (
     None,
     "blurred",
 )
+_COLOUR_WEIGHT = 4
+"""Against the embedding, which has many more features and has learnt to ignore colour."""
 _JITTER = 0.7
 _BLUE, _BROWN, _GREY = (0.70, 0.58, 0.26), (0.31, 0.56, 0.78), (0.58, 0.58, 0.58)
 _RED, _GREEN, _YELLOW = (0.12, 0.78, 0.55), (0.80, 0.30, 0.50), (0.08, 0.25, 0.95)
@@ -121,8 +123,11 @@ def _restained(crop: Crop, rng: np.random.Generator) -> Pixels:
 
 def _fit_classifier(classifier: nn.Sequential, features: Features, classes: list[int], seed: int) -> None:
     x, wanted = torch.from_numpy(features), torch.tensor(classes)
-    mean, spread = x.mean(0), x.std(0).clamp(min=0.02)
-    x = (x - mean) / spread
+    mean, whitening = x.mean(0), torch.diag(1 / x.std(0).clamp(min=0.02))
+    # Red, green and blue mostly vary together. Hue is in their small differences, which noise would drown.
+    variances, axes = torch.linalg.eigh(x[:, -COLOUR_FEATURES:].T.cov())
+    whitening[-COLOUR_FEATURES:, -COLOUR_FEATURES:] = _COLOUR_WEIGHT * axes / variances.clamp(min=1e-5).sqrt()
+    x = (x - mean) @ whitening
     first, last = (layer for layer in classifier.requires_grad_(True) if isinstance(layer, nn.Linear))
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.manual_seed(seed)
@@ -137,5 +142,5 @@ def _fit_classifier(classifier: nn.Sequential, features: Features, classes: list
             optimiser.step()
             optimiser.zero_grad()
     classifier.requires_grad_(False)
-    first.weight.div_(spread)
+    first.weight.copy_(first.weight @ whitening.T)
     first.bias.sub_(first.weight @ mean)
