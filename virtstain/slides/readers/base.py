@@ -107,7 +107,8 @@ class Reader(ABC):
         if (
             self.provenance
             and self.provenance.kind == "marker-map"
-            and (channels, dtype, planes) == (1, np.uint8, 1)
+            and channels == planes == 1
+            and dtype == np.uint8
         ):
             self.is_colour = False
             return

@@ -185,10 +185,10 @@ class Labeller:
         assert section.partner is not None
         wide = tile.grow(int(3 * self.smoothing) + 2 * GRAIN).align(GRAIN)
         amounts = self.unmix(self.shelf.read_partner(section, wide), section.partner.glass)[..., 0]
-        amounts = cv2.GaussianBlur(over_whole_cells(amounts), (0, 0), self.smoothing / GRAIN)
+        blurred = cv2.GaussianBlur(over_whole_cells(amounts), (0, 0), self.smoothing / GRAIN)
         # The target is what would be painted this strongly. So a weak stain stays weak, and does not vanish.
-        amounts = cv2.resize(amounts, wide.shape[::-1])[tile.within(wide)]
-        strength = np.interp(amounts, (_BACKGROUND, THRESHOLD, _FULL_STRENGTH), (0, 1 / 3, 1))
+        densities = cv2.resize(blurred, wide.shape[::-1])[tile.within(wide)]
+        strength = np.interp(densities, (_BACKGROUND, THRESHOLD, _FULL_STRENGTH), (0, 1 / 3, 1))
         probability = probability_for(torch.from_numpy(strength)).numpy()
         targets = (probability * SURE).round().astype(np.uint8)
         return np.where(Place(section, tile).mask(section.trusted, 1), targets, np.uint8(UNKNOWN))
