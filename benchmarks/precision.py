@@ -46,7 +46,7 @@ def run(bench: Bench) -> None:
                 f"{model}, {precision}",
                 exact,
                 [_stained(bench, f, model, precision) for f in fields],
-                40 if model == "he-panck" else 45,
+                45,
             )
     network = virtstain.load_model("he-ck7").generator
     exact, rounded = (

@@ -153,7 +153,9 @@ def test_a_virtual_slide_of_another_source_is_refused(pair, tiny, small_slide, t
 
 def test_infer_then_eval_on_the_pancreas_says_that_it_was_trained_on(shared, tmp_path):
     folder, options = shared / "data/sections", virtstain.InferOptions(region=Box(9728, 7680, 3584, 3584))
-    virtual = virtstain.infer(folder / "pancreas-he.svs", tmp_path / "v.ome.tiff", options).output
+    virtual = virtstain.infer(
+        folder / "pancreas-he.svs", tmp_path / "v.ome.tiff", options, model="he-ck7"
+    ).output
     for source in (None, folder / "pancreas-he.svs"):
         summary = virtstain.evaluate(folder / "pancreas-ck7-p40.tif", virtual, source).summary
         assert summary["cwssim"]["mean"] > summary["chance"]["mean"] + 0.1
