@@ -109,6 +109,7 @@ class Run:
 
     def __post_init__(self) -> None:
         card, path = self.stainer.model.card, self.output.path
+        self._canvases: dict[Path, Canvas] = {}
         self._missing = [output for output in (self.output, self.marker_map) if output is not None]
         self.result = InferResult(
             status="done",
@@ -249,6 +250,12 @@ class Run:
             return existing.bounds.shape == self.area.shape
 
     def _canvas(self, output: Output) -> Canvas:
+        """Made once for each output, since that hashes the card and any given mask."""
+        if output.path not in self._canvases:
+            self._canvases[output.path] = self._new_canvas(output)
+        return self._canvases[output.path]
+
+    def _new_canvas(self, output: Output) -> Canvas:
         card, slide, scale, options = self.stainer.model.card, self.slide, self.view.downsample, self.options
         is_stain = output is self.output
         source = Origin(
